@@ -1,0 +1,110 @@
+"""The record of pure functions that a trainer file's `build(config)` returns."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmem.trees import Tree
+
+Batch = dict[str, Any]
+AXIS = "data"
+"""The one mesh axis. It splits the batch."""
+
+
+class Variables(NamedTuple):
+    """A model's arrays, each a nested dict. All are step arguments, so plans count them.
+
+    Attributes:
+        params: Trained, unless `config.schedule` freezes them.
+        state: Changed without gradients: batch statistics, EMA copies.
+        frozen: Never changed: a teacher.
+    """
+
+    params: Tree
+    state: Tree
+    frozen: Tree
+
+
+class Mean(NamedTuple):
+    """A sum and its weight. The engine adds up both over the global batch, then divides."""
+
+    total: jax.Array
+    weight: jax.Array | float = 1.0
+
+
+class Loss(NamedTuple):
+    """What `Trainer.loss` returns.
+
+    Attributes:
+        value: The objective. A loss that is already the global batch's has weight 1.
+        metrics: Logged beside it.
+        state: New values for some entries of `Variables.state`, averaged over devices.
+    """
+
+    value: Mean
+    metrics: Mapping[str, Mean] = {}
+    state: Mapping[str, Any] = {}
+
+
+class Clock(NamedTuple):
+    """How far the run is: updates done before this one, and their share of all updates."""
+
+    step: jax.Array
+    progress: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What the engine hands to a trainer's functions.
+
+    Attributes:
+        keys: One random key for each example, or None outside training. Draw all randomness
+            from these, example by example, and it will not depend on how the batch is split.
+        axis_name: The mesh axis, for collectives.
+        gather: Makes one layer's variables whole. None unless they are sharded.
+    """
+
+    keys: jax.Array | None = None
+    axis_name: str | None = None
+    gather: Callable[[Tree], Tree] | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trainer:
+    """A method. Its functions see one device's examples, or one micro-batch of them.
+
+    Attributes:
+        example: Shape and dtype of each entry of one example, as the host delivers it.
+        init: Makes the variables from a random key.
+        forward: Returns any tree of arrays. With `couples_examples`, each array has one row
+            for each example.
+        loss: Scores the outputs of `forward`.
+        couples_examples: Whether `loss` needs the outputs of the whole device batch at once.
+        batch_statistics: Whether `forward` mixes examples, which rules out micro-batching.
+        stacked: Regex for the variables that hold all layers along a leading depth axis.
+        layered: Regex for the variables that the model passes through `Context.gather` itself,
+            a layer at a time. All others arrive whole.
+        after_update: Runs after the optimizer, on global arrays: clamps, EMA updates.
+        load_pretrained: Replaces initial values with those that `config.model_init` names.
+        extend_batch: Runs on the host. From (seed, step, places in the global batch), it makes
+            the entries of `example` that do not come from the data.
+        predict: Functions for evaluators, by name. Each returns one row for each example.
+    """
+
+    example: Mapping[str, jax.ShapeDtypeStruct]
+    init: Callable[[jax.Array], Variables]
+    forward: Callable[[Variables, Batch, Context], Any]
+    loss: Callable[[Variables, Any, Batch, Context], Loss]
+    couples_examples: bool = False
+    batch_statistics: bool = False
+    stacked: str = ""
+    layered: str = ""
+    after_update: Callable[[Variables, Clock], Variables] | None = None
+    load_pretrained: Callable[[Variables, Any], Variables] | None = None
+    extend_batch: Callable[[int, int, np.ndarray], Batch] | None = None
+    predict: Mapping[str, Callable[[Variables, Batch, Context], Any]] = dataclasses.field(
+        default_factory=dict
+    )

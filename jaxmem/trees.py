@@ -1,0 +1,36 @@
+"""Nested dicts of arrays, addressed by big_vision's names such as `img/embedding/kernel`."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+Tree = dict[str, Any]
+_T = TypeVar("_T")
+
+
+def flatten(tree: Mapping[str, Any], separator: str = "/") -> dict[str, Any]:
+    """Returns the leaves by their joined names."""
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}{separator}{k}": v for k, v in flatten(value, separator).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def unflatten(flat: Mapping[str, Any]) -> Tree:
+    """Undoes `flatten`."""
+    tree: Tree = {}
+    for name, value in flat.items():
+        *parents, leaf = name.split("/")
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[leaf] = value
+    return tree
+
+
+def first_match(name: str, rules: Iterable[tuple[str, _T]], default: _T) -> _T:
+    """Returns the value of the first (regex, value) rule that matches all of `name`."""
+    return next((value for regex, value in rules if re.fullmatch(regex, name)), default)
