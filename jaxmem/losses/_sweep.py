@@ -1,0 +1,185 @@
+"""One visit to every (image, text) pair of the global batch, a tile at a time.
+
+Rows are this device's images and stay put. Columns are texts: each device's block comes by in
+turn, and what the tiles add up for its columns goes back to it. All loops are rolled and nothing
+here is differentiated, so neither memory nor compile time depends on the number of blocks.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+LOWEST = -1e30
+"""Stands for minus infinity, without the NaN of its differences."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How the pairs are split over devices and tiles."""
+
+    axis_name: Any
+    collective: str
+    tile: int
+
+    @property
+    def devices(self) -> int:
+        return 1 if self.axis_name is None else lax.axis_size(self.axis_name)
+
+    def shift(self, tree: Any) -> Any:
+        """Passes `tree` to the next device of the ring."""
+        ring = [(i, (i + 1) % self.devices) for i in range(self.devices)]
+        return lax.ppermute(tree, self.axis_name, ring)
+
+    def broadcast(self, x: jax.Array, owner: jax.Array | int) -> jax.Array:
+        """Gives every device the `x` of `owner`."""
+        return lax.psum(jnp.where(lax.axis_index(self.axis_name) == owner, x, 0), self.axis_name)
+
+
+class Pairs(NamedTuple):
+    """Which entries of a tile match, and which no earlier tile has covered (None: all)."""
+
+    match: jax.Array
+    fresh: jax.Array | None = None
+
+    def only_fresh(self, x: jax.Array, otherwise: float) -> jax.Array:
+        return x if self.fresh is None else jnp.where(self.fresh, x, otherwise)
+
+
+@dataclasses.dataclass(frozen=True)
+class Total:
+    """A float32 result for each row or column: its `shape`, and how the tiles' shares `add` up."""
+
+    shape: tuple[int, ...] = ()
+    add: Callable[[jax.Array, jax.Array], jax.Array] = jnp.add
+
+    def empty(self, length: int, like: jax.Array) -> jax.Array:
+        start = 0.0 if self.add is jnp.add else LOWEST
+        return vary(jnp.full((length, *self.shape), start, jnp.float32), varying_axes(like))
+
+    def over_devices(self, x: jax.Array, axis_name: Any) -> jax.Array:
+        if self.add is jnp.add:
+            return lax.psum(x, axis_name)
+        assert self.add is jnp.logaddexp
+        top = lax.pmax(x, axis_name)
+        return top + jnp.log(lax.psum(jnp.exp(x - top), axis_name))
+
+
+Arrays = tuple[jax.Array, ...]
+Visit = Callable[[Arrays, Arrays, Pairs], tuple[Arrays, jax.Array]]
+
+
+def varying_axes(*arrays: jax.Array) -> frozenset[Any]:
+    """Returns the mesh axes over which `shard_map(check_vma=True)` knows any array to vary."""
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+
+
+def vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
+    """Marks `x` as varying over `axes`."""
+    missing = tuple(axes - varying_axes(x))
+    return lax.pcast(x, missing, to="varying") if missing else x
+
+
+def sweep(
+    visit: Visit,
+    rows: Arrays,
+    columns: Arrays,
+    row_totals: tuple[Total, ...],
+    column_total: Total,
+    layout: Layout,
+) -> tuple[Arrays, jax.Array]:
+    """Returns the totals of this device's rows and of its columns.
+
+    Args:
+        visit: From a tile's slices of `rows` and `columns`, its share of each total.
+        rows: Arrays with an entry for each local image.
+        columns: Arrays with an entry for each local text.
+        row_totals: What `visit` returns for rows.
+        column_total: What it returns for columns.
+        layout: `ppermute` and `psum` hold two blocks of columns at once, `all_gather` all.
+    """
+    n, devices, axis = len(rows[0]), layout.devices, layout.axis_name
+    by_row = tuple(total.empty(n, rows[0]) for total in row_totals)
+    empty = column_total.empty(n, rows[0])
+
+    def block(columns: Arrays, offset: Any, by_row: Arrays, by_column: jax.Array) -> Any:
+        def tile(index: jax.Array, carry: Any) -> Any:
+            by_row, by_column = carry
+            across, down = divmod(index, row_tiles.count)
+            r, c = row_tiles.window(down), column_tiles.window(across)
+            for_rows, for_columns = visit(
+                tuple(map(r.read, rows)), tuple(map(c.read, columns)), _pairs(r, c, offset)
+            )
+            by_row = tuple(map(r.add, row_totals, by_row, for_rows))
+            return by_row, c.add(column_total, by_column, for_columns)
+
+        row_tiles, column_tiles = _Tiles(n, layout.tile), _Tiles(len(by_column), layout.tile)
+        return lax.fori_loop(0, row_tiles.count * column_tiles.count, tile, (by_row, by_column))
+
+    def ring_hop(hop: jax.Array, carry: Any) -> Any:
+        visiting, by_row, by_column = carry
+        following = layout.shift(visiting)  # In flight while this block is worked on.
+        by_row, by_column = block(visiting, hop * n, by_row, by_column)
+        return following, by_row, layout.shift(by_column)  # Home after a full turn.
+
+    def psum_hop(owner: jax.Array, carry: Any) -> Any:
+        by_row, mine = carry
+        visiting = tuple(layout.broadcast(x, owner) for x in columns)
+        by_row, share = block(visiting, (me - owner) * n, by_row, empty)
+        return by_row, jnp.where(me == owner, column_total.over_devices(share, axis), mine)
+
+    if devices == 1:
+        return block(columns, 0, by_row, empty)
+    me = lax.axis_index(axis)
+    if layout.collective == "ppermute":
+        return lax.fori_loop(0, devices, ring_hop, (columns, by_row, empty))[1:]
+    if layout.collective == "psum":
+        return lax.fori_loop(0, devices, psum_hop, (by_row, empty))
+    everyone = lax.all_gather(columns, axis, tiled=True)
+    by_row, share = block(everyone, me * n, by_row, column_total.empty(devices * n, rows[0]))
+    if column_total.add is jnp.add:
+        return by_row, lax.psum_scatter(share, axis, tiled=True)
+    return by_row, lax.dynamic_slice_in_dim(column_total.over_devices(share, axis), me * n, n)
+
+
+class _Window(NamedTuple):
+    start: jax.Array
+    size: int
+    first_fresh: jax.Array | None
+
+    def read(self, x: jax.Array) -> jax.Array:
+        return lax.dynamic_slice_in_dim(x, self.start, self.size, allow_negative_indices=False)
+
+    def add(self, total: Total, x: jax.Array, share: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(
+            x, total.add(self.read(x), share), self.start, 0, allow_negative_indices=False
+        )
+
+
+class _Tiles:
+    """Equal tiles over `length` entries. The last one steps back rather than pad a copy."""
+
+    def __init__(self, length: int, largest: int) -> None:
+        self.length = length
+        self.count = -(-length // largest)
+        self.size = -(-length // self.count)
+
+    def window(self, index: jax.Array) -> _Window:
+        start = index * self.size
+        if self.count * self.size == self.length:
+            return _Window(start, self.size, None)
+        return _Window(jnp.minimum(start, self.length - self.size), self.size, start)
+
+
+def _pairs(rows: _Window, columns: _Window, offset: Any) -> Pairs:
+    i = rows.start + jnp.arange(rows.size)[:, None]
+    j = columns.start + jnp.arange(columns.size)[None, :]
+    fresh = None
+    for index, window in (i, rows), (j, columns):
+        if window.first_fresh is not None:
+            unseen = index >= window.first_fresh
+            fresh = unseen if fresh is None else fresh & unseen
+    return Pairs(i + offset == j, fresh)
