@@ -110,6 +110,15 @@ def test_scaling_that_later_ops_see_runs_once_on_the_host(spec, keys):
         np.testing.assert_allclose(pipeline.device(example)[key], PIXELS / 127.5 - 1, atol=1e-6)
 
 
+def test_only_keeps_the_ops_that_a_key_depends_on():
+    spec = "decode|copy('alt', 'caption')|lower|tokenize(2, 'bytes', lower=False)|keep('image')"
+    pipeline = pp.parse(spec)
+    assert pipeline.origin("labels") == "alt"
+    assert pipeline.origin("label") is None
+    example = pipeline.only("labels").host({"alt": "A"}, np.random.default_rng(0))
+    assert example["labels"].tolist() == [ord("a") + 1, 259]
+
+
 def test_registered_op_takes_keys():
     pp.register("add_for_test", inkey="x")(lambda amount: lambda x, rng: x + amount)
     assert run("add_for_test(2)|add_for_test(5, key='y')", x=1, y=1) == {"x": 3, "y": 6}

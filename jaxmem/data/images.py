@@ -15,7 +15,7 @@ class BadImageError(UserError):
 
 
 def decode(data: bytes) -> np.ndarray:
-    """Returns uint8 RGB as a viewer shows it: upright, with transparency over white."""
+    """Returns read-only uint8 RGB as a viewer shows it: upright, with transparency over white."""
     try:
         image = Image.open(io.BytesIO(data))
         image.load()

@@ -9,15 +9,27 @@ from jaxmem.data import images
 from jaxmem.data.registry import Transform, register
 from jaxmem.errors import UserError, unknown
 
+# Decoding a thumbnail is nearly all overhead, so thumbnails are kept: at most about 80 MiB.
+_THUMBNAIL_BYTES = 1024
+_THUMBNAILS_KEPT = 32_768
+
 
 @register("decode", inkey="image")
 def decode() -> Transform:
     """Turns an encoded image into uint8 RGB."""
+    thumbnails: dict[bytes, np.ndarray] = {}
 
     def transform(data: Any, rng: np.random.Generator) -> np.ndarray:
         if not isinstance(data, bytes):
             raise UserError(f"The pp op decode needs an encoded image, not {type(data).__name__}.")
-        return images.decode(data)
+        if len(data) > _THUMBNAIL_BYTES:
+            return images.decode(data)
+        if data in thumbnails:
+            return thumbnails[data]
+        image = images.decode(data)
+        if image.nbytes <= _THUMBNAIL_BYTES and len(thumbnails) < _THUMBNAILS_KEPT:
+            thumbnails[data] = image
+        return image
 
     return transform
 

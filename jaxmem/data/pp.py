@@ -33,8 +33,8 @@ class Pipeline:
 
     def __init__(self, calls: Sequence[_Call]) -> None:
         self._calls = tuple(calls)
-        ops = [definition.build(args, kwargs) for definition, args, kwargs in calls]
-        self._host_ops, self._device_ops = _split(ops)
+        self._ops = [definition.build(args, kwargs) for definition, args, kwargs in calls]
+        self._host_ops, self._device_ops = _split(self._ops)
         self.float_keys = _float_keys(self._host_ops)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -53,6 +53,28 @@ class Pipeline:
             if op.inkey in batch:
                 batch[op.outkey] = op.transform(batch[op.inkey])
         return batch
+
+    def only(self, key: str) -> "Pipeline":
+        """Returns just the ops that `key` depends on.
+
+        An op on whole examples may read and write anything, so it stays, with all before it.
+        """
+        needed: list[_Call] = []
+        needs_all = False
+        for call, op in zip(self._calls[::-1], self._ops[::-1], strict=True):
+            needs_all |= not op.inkey and op.name != "keep"
+            if needs_all or op.outkey == key:
+                needed.insert(0, call)
+                key = op.inkey
+        return Pipeline(needed)
+
+    def origin(self, key: str) -> str | None:
+        """Returns the raw entry that `key` is made from, or None if no op writes `key`."""
+        origin = None
+        for op in reversed(self._ops):
+            if op.outkey == (origin or key):
+                origin = op.inkey
+        return origin
 
 
 def parse(spec: str) -> Pipeline:

@@ -1,0 +1,65 @@
+"""A data set that needs no download: three handwritten digits in a row, and their names."""
+
+import io
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+from PIL import Image
+
+from jaxmem.data.registry import Example
+from jaxmem.data.tokenizers import DIGIT_WORDS
+
+CAPTIONS = [" ".join(words) for words in itertools.product(DIGIT_WORDS, repeat=3)]
+"""Indexed by the label, which is the number that a strip shows."""
+
+_STRIPS_PER_CAPTION = {"train": 30, "test": 2}
+_TEST_SHARE = 0.2
+
+
+class DigitStrips(tfds.core.GeneratorBasedBuilder):
+    """Strips of scikit-learn's 8×8 digits. No digit image appears in both splits."""
+
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self) -> tfds.core.DatasetInfo:
+        features = {
+            "image": tfds.features.Image(shape=(8, 24, 1), encoding_format="png"),
+            "caption": tfds.features.Text(),
+            "label": tfds.features.ClassLabel(names=CAPTIONS),
+        }
+        return tfds.core.DatasetInfo(
+            builder=self,
+            description=self.__doc__,
+            features=tfds.features.FeaturesDict(features),
+            supervised_keys=("image", "label"),
+        )
+
+    def _split_generators(self, dl_manager: Any) -> dict[str, Iterator[tuple[int, Example]]]:
+        from sklearn.datasets import load_digits  # Slow to import, and only preparing needs it.
+
+        digits = load_digits()
+        pixels = np.rint(digits.images * 255 / 16).astype(np.uint8)
+        # RandomState, unlike Generator, draws the same numbers in every NumPy version.
+        held_out = np.random.RandomState(0).random_sample(len(pixels)) < _TEST_SHARE
+        return {
+            split: self._generate_examples(
+                [pixels[chosen & (digits.target == digit)] for digit in range(10)],
+                _STRIPS_PER_CAPTION[split],
+            )
+            for split, chosen in (("train", ~held_out), ("test", held_out))
+        }
+
+    def _generate_examples(
+        self, pools: list[np.ndarray], repeats: int
+    ) -> Iterator[tuple[int, Example]]:
+        draws = np.random.RandomState(1).randint(2**30, size=(repeats * len(CAPTIONS), 3))
+        for key, choices in enumerate(draws.tolist()):
+            label = key % len(CAPTIONS)
+            places = zip((pools[int(digit)] for digit in f"{label:03}"), choices, strict=True)
+            strip = np.hstack([pool[choice % len(pool)] for pool, choice in places])
+            png = io.BytesIO()
+            Image.fromarray(strip).save(png, "PNG", compress_level=0)
+            yield key, {"image": png.getvalue(), "caption": CAPTIONS[label], "label": label}

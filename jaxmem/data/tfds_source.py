@@ -1,0 +1,142 @@
+"""TFDS data sets in the array_record format, read without TensorFlow."""
+
+import contextlib
+import fcntl
+import io
+import os
+import pathlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow_datasets as tfds
+from tensorflow_datasets.proto import tf_example_pb2
+
+from jaxmem.data.digit_strips import DigitStrips
+from jaxmem.data.registry import Example
+from jaxmem.errors import UserError, unknown
+
+_FORMAT = tfds.core.FileFormat.ARRAY_RECORD
+_PLAIN_FEATURES = (tfds.features.Image, tfds.features.Text, tfds.features.ClassLabel)
+
+
+class TfdsSource:
+    """One split of a prepared data set. Images stay encoded, and texts are UTF-8 bytes."""
+
+    def __init__(self, builder: Any, split: str) -> None:
+        raw_bytes = tfds.decode.DeserializeMethod.RAW_BYTES
+        self._records = builder.as_data_source(split, deserialize_method=raw_bytes).data_source
+        self._features = builder.info.features
+        # TFDS's own decoder mistakes palette indices for pixels.
+        self._decoders = _skip_images(self._features)
+        self._plain = all(type(f) in _PLAIN_FEATURES for f in self._features.values())
+
+    @property
+    def class_names(self) -> list[str]:
+        label = dict(self._features.items()).get("label")
+        return label.names if isinstance(label, tfds.features.ClassLabel) else []
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: int) -> Example:
+        return self._parse(self._records[range(len(self))[index]])
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Example]:
+        return [self._parse(record) for record in self._records.__getitems__(indices)]
+
+    def _parse(self, record: bytes) -> Example:
+        if not self._plain:
+            return self._features.deserialize_example_np(record, decoders=self._decoders)
+        # One value for each key needs none of the general parser, which is many times slower.
+        entries = tf_example_pb2.Example.FromString(record).features.feature
+        return {
+            key: (entry.bytes_list.value or entry.int64_list.value)[0]
+            for key, entry in entries.items()
+        }
+
+
+def open_tfds(name: str, split: str, data_dir: str | None) -> TfdsSource:
+    """Opens a split, or a slice such as `train[:10%]`, preparing the data set if needed."""
+    data_dir = data_dir or os.environ.get("TFDS_DATA_DIR") or None
+    data_dir = data_dir and os.path.expanduser(data_dir)
+    builder = _builder(name, data_dir)
+    if not _is_prepared(builder):
+        _prepare(builder)
+        builder = _builder(name, data_dir)
+    if _FORMAT not in builder.info.available_file_formats():
+        raise UserError(
+            f"{builder.data_dir} is not in the array_record format. Prepare it in another "
+            f"data_dir with `tfds build {name} --file_format=array_record`."
+        )
+    try:
+        count = builder.info.splits[split].num_examples
+    except (AssertionError, KeyError, ValueError):
+        raise unknown(f"split of {name}:", split, builder.info.splits) from None
+    if not count:
+        raise UserError(f"The split {split!r} of {name} has no examples. Take a larger slice.")
+    return TfdsSource(builder, split)
+
+
+def _builder(name: str, data_dir: str | None) -> Any:
+    try:
+        return tfds.builder(name, data_dir=data_dir, try_gcs=False)
+    except tfds.core.DatasetNotFoundError:
+        raise unknown("data set", name, tfds.list_builders(with_community_datasets=False)) from None
+    except (AssertionError, ImportError, OSError, TypeError, ValueError) as error:
+        raise UserError(f"Cannot open the data set {name!r}: {error}") from None
+
+
+def _is_prepared(builder: Any) -> bool:
+    """Like `builder.is_prepared`, which logs a warning whenever the answer is no."""
+    return builder.data_path.exists() and builder.is_prepared()
+
+
+def _prepare(builder: Any) -> None:
+    """Downloads and writes the data set, unless another process does so first."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        if builder.name == DigitStrips.name:
+            tfds.disable_progress_bar()
+            stack.callback(tfds.enable_progress_bar)
+        try:
+            stack.enter_context(_lock(os.fspath(builder.data_dir_root), builder.name))
+            if not _is_prepared(builder):
+                builder.download_and_prepare(
+                    download_config=tfds.download.DownloadConfig(try_download_gcs=False),
+                    file_format=_FORMAT,
+                )
+        except ImportError as error:
+            raise UserError(
+                f"Preparing {builder.name} needs the package {error.name or 'tensorflow'}, though "
+                "reading it does not. Where that is installed, run "
+                f"`tfds build {builder.name} --file_format=array_record`."
+            ) from None
+        except (AssertionError, OSError, tfds.download.DownloadError) as error:
+            raise UserError(
+                f"Cannot prepare {builder.name} in {builder.data_dir_root}: {error}\n"
+                "data.data_dir or TFDS_DATA_DIR chooses the folder."
+            ) from None
+
+
+@contextlib.contextmanager
+def _lock(folder: str, name: str) -> Iterator[None]:
+    """Admits one process at a time. Object stores have no locks, so there it admits all."""
+    if "://" in folder:
+        yield
+        return
+    os.makedirs(folder, exist_ok=True)
+    with pathlib.Path(folder, f".{name}.lock").open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _skip_images(feature: Any) -> Any:
+    """Returns the tree of decoders that leaves every image encoded."""
+    if isinstance(feature, tfds.features.Image):
+        return tfds.decode.SkipDecoding()
+    if isinstance(feature, tfds.features.Sequence):
+        return _skip_images(feature.feature)
+    if isinstance(feature, tfds.features.FeaturesDict):
+        decoders = {key: _skip_images(child) for key, child in feature.items()}
+        return {key: decoder for key, decoder in decoders.items() if decoder} or None
+    return None
