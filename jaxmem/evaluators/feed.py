@@ -1,0 +1,77 @@
+"""One pass over a whole source, in padded batches. Each host reads only its devices' rows."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxmem.data.batching import load_batch
+from jaxmem.data.pp import Pipeline
+from jaxmem.data.sources import Source
+from jaxmem.errors import UserError
+from jaxmem.evaluators.base import Model
+from jaxmem.trainer import AXIS, Batch
+
+
+class Feed:
+    """The entries `keys` of every example, in source order.
+
+    All batches have one size, which the devices divide. Rows from `count` on are padding: they
+    repeat the last example, and the caller leaves them out of its metrics.
+
+    Attributes:
+        count: The number of examples.
+    """
+
+    def __init__(
+        self, source: Source, pipeline: Pipeline, keys: Sequence[str], batch_size: int, mesh: Mesh
+    ) -> None:
+        self.count = len(source)
+        self._source, self._pipeline, self._keys, self._mesh = source, pipeline, keys, mesh
+        self._batch_size = -(-min(batch_size, self.count) // mesh.size) * mesh.size
+        self._finish = pipeline.device
+        self._load([0])  # A mistake in pp shows now, rather than at the first evaluation.
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Yields batches of global arrays, sharded on their first axis."""
+        sharding = NamedSharding(self._mesh, P(AXIS))
+        is_local = [device in sharding.addressable_devices for device in self._mesh.devices.flat]
+        rows = np.arange(self._batch_size).reshape(self._mesh.size, -1)[is_local].ravel().tolist()
+        for start in range(0, self.count, self._batch_size):
+            local = self._load([min(start + row, self.count - 1) for row in rows])
+            yield jax.make_array_from_process_local_data(sharding, local)
+
+    def embed(self, model: Model, fn_name: str) -> jax.Array:
+        """Returns the model's output for every row, padding included, sharded over devices."""
+        return self._join([model.predict(fn_name, batch, self._finish) for batch in self])
+
+    def collect(self, key: str) -> np.ndarray:
+        """Returns a small entry of every example, without padding, on every host."""
+        return to_host(self._join([batch[key] for batch in self]), self._mesh)[: self.count]
+
+    def _join(self, batches: list[jax.Array]) -> jax.Array:
+        return _concatenate(self._mesh, P(AXIS))(batches)
+
+    def _load(self, indices: list[int]) -> Batch:
+        batch = load_batch(self._source, self._pipeline, indices, 0, indices, self._keys)
+        for key in self._keys:
+            if key not in batch:
+                raise UserError(
+                    f"The evaluator needs numbers under {key!r} after pp. Check that the data has "
+                    "them, that pp decodes them, and that keep(...) names them."
+                )
+        return batch
+
+
+def to_host(array: jax.Array, mesh: Mesh) -> np.ndarray:
+    """Returns all of a sharded array, on every host."""
+    return np.asarray(_concatenate(mesh, P())([array]))
+
+
+@functools.cache
+def _concatenate(mesh: Mesh, spec: P) -> Callable[[list[jax.Array]], jax.Array]:
+    return jax.jit(jnp.concatenate, out_shardings=NamedSharding(mesh, spec))

@@ -1,0 +1,45 @@
+"""Image-text retrieval, scored by recall in both directions.
+
+Captions with the same tokens are one caption: it is one candidate, and all its images match it.
+In each direction, every example is one query.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxmem.data.pp import parse
+from jaxmem.data.sources import open_source
+from jaxmem.evaluators.base import Evaluator, Model, TextOptions
+from jaxmem.evaluators.feed import Feed
+from jaxmem.evaluators.ranking import match_ranks
+
+_RECALL_AT = (1, 5, 10)
+
+
+def build(name: str, options: TextOptions, config: Mapping[str, Any], mesh: Mesh) -> Evaluator:
+    """Returns the evaluator of recall at 1, 5 and 10."""
+    source, batch_size = open_source(options.data), options.pass_size(config, mesh)
+    images = Feed(source, parse(options.pp), ["image"], batch_size, mesh)
+    _, tokenize = options.text_pipeline(config)
+    tokens = Feed(source, tokenize, ["labels"], batch_size, mesh).collect("labels")
+    distinct, caption_ids = np.unique(tokens, axis=0, return_inverse=True)
+    captions = Feed([{"labels": row} for row in distinct], parse(""), ["labels"], batch_size, mesh)
+    prefix = options.metric_prefix("z/retr/", name)
+
+    def evaluate(model: Model) -> dict[str, float]:
+        image_side = images.embed(model, "image"), caption_ids
+        text_side = captions.embed(model, "text"), np.arange(captions.count)
+        ranks = {
+            "img2txt": match_ranks(*image_side, *text_side, mesh),
+            "txt2img": match_ranks(*text_side, *image_side, mesh)[caption_ids],
+        }
+        return {
+            f"{prefix}{direction}_recall@{k}": float(np.mean(ranks[direction] < k))
+            for direction in ranks
+            for k in _RECALL_AT
+        }
+
+    return evaluate
