@@ -10,7 +10,7 @@ _T = TypeVar("_T")
 
 def flatten(tree: Mapping[str, Any], separator: str = "/") -> dict[str, Any]:
     """Returns the leaves by their joined names."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
             flat |= {f"{key}{separator}{k}": v for k, v in flatten(value, separator).items()}

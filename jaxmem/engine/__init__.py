@@ -1,0 +1,1 @@
+"""One loop and one step for every trainer. It knows none by name, and imports no Flax."""

@@ -51,7 +51,7 @@ def sigmoid_loss(
 def _autodiff(
     layout: Layout, with_stats: bool, x: jax.Array, y: jax.Array, t: jax.Array, b: jax.Array
 ) -> tuple[Any, Any]:
-    loss, rivals = 0.0, []
+    loss, rivals = jnp.float32(0), []
     for block, pairs in _common.unrolled_blocks(y, layout):
         cosine = _common.cosines(x, block)
         loss -= jax.nn.log_sigmoid(jnp.where(pairs.match, 1, -1) * (t * cosine + b)).sum()

@@ -40,7 +40,7 @@ def _autodiff(
     layout: Layout, with_stats: bool, x: jax.Array, y: jax.Array, t: jax.Array
 ) -> tuple[Any, Any]:
     def direction(queries: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
-        normalisers, rivals, own = [], [], 0.0
+        normalisers, rivals, own = [], [], jnp.float32(0)
         for block, pairs in _common.unrolled_blocks(keys, layout):
             cosine = _common.cosines(queries, block)
             normalisers.append(jax.nn.logsumexp(t * cosine, axis=1))

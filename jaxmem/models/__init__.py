@@ -1,0 +1,1 @@
+"""Flax Linen modules. They take plain arguments and know no config."""

@@ -1,0 +1,84 @@
+"""What the commands share. It imports nothing heavy, so that `--help` answers at once."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from jaxmem.errors import UserError, unknown
+
+_PREFIX = "--config."
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser whose errors are short, and which can take `--config.KEY=VALUE`."""
+
+    def __init__(self, command: str, description: str | None, *, config: bool = True) -> None:
+        super().__init__(
+            prog=f"python -m jaxmem.{command}",
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        self._takes_config = config
+        if config:
+            self.add_argument(
+                "--config",
+                required=True,
+                metavar="FILE[:arg=value,...]",
+                help="a config file; override any of its keys with --config.KEY=VALUE",
+            )
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+    def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
+        """Returns the flags, with the config's `overrides` as a dict of text."""
+        words, rest, overrides = iter(sys.argv[1:] if argv is None else argv), [], {}
+        for word in words:
+            if not (self._takes_config and word.startswith(_PREFIX)):
+                rest.append(word)
+                continue
+            key, equals, value = word.removeprefix(_PREFIX).partition("=")
+            if not equals and (value := next(words, "--")).startswith("--"):
+                raise UserError(f"{word} needs a value, as in {word}=VALUE.")
+            overrides[key] = value
+        args, extra = self.parse_known_args(rest)
+        if extra:
+            flags = [flag for action in self._actions for flag in action.option_strings]
+            raise unknown("flag", extra[0].partition("=")[0], flags)
+        args.overrides = overrides
+        return args
+
+
+def positive(text: str) -> int:
+    """The type of a flag that takes a count."""
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+def run(main: Callable[[], int]) -> NoReturn:
+    """Runs a command with progress on stderr, and exits with status 2 on a user's mistake."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    logger = logging.getLogger("jaxmem")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        sys.exit(main())
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except FloatingPointError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,92 @@
+"""Turns command-line text into values, and checks values against their keys."""
+
+import ast
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxmem.config.defaults import Choice, Number
+from jaxmem.errors import UserError, unknown
+
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def split_commas(text: str) -> list[str]:
+    """Splits at the commas that stand outside brackets."""
+    parts, depth = [""], 0
+    for char in text:
+        depth += (char in "([{") - (char in ")]}")
+        if char == "," and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += char
+    return parts
+
+
+def from_text(text: str, spec: Any) -> Any:
+    """Reads a Python literal, unless the key holds text or `text` is no literal."""
+    if isinstance(spec, str | Choice):
+        return text
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def checked(key: str, value: Any, spec: Any) -> Any:
+    """Returns `value` in the type that `spec` asks for, or says what would do."""
+    if isinstance(spec, Choice):
+        if value not in spec.values:
+            raise unknown(f"value of {key}", value, spec.values)
+    elif isinstance(spec, Number):
+        value = checked(key, 0 if value is None else value, spec.default)
+        if not spec.low <= value < spec.high:
+            below = f" and below {spec.high}" if math.isfinite(spec.high) else ""
+            raise UserError(f"{key} must be at least {spec.low}{below}, not {value}.")
+    elif isinstance(spec, bool):
+        _expect(value in (True, False), key, "True or False", value)
+        return bool(value)
+    elif isinstance(spec, int | float):
+        real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        _expect(real and math.isfinite(value), key, "a number", value)
+        _expect(isinstance(spec, float) or value == int(value), key, "a whole number", value)
+        return type(spec)(value)
+    elif isinstance(spec, str):
+        _expect(isinstance(value, str) or value is None, key, "text", value)
+        return value or ""
+    elif isinstance(spec, tuple):
+        _expect(isinstance(value, tuple | list) or value is None, key, "a list", value)
+        return tuple(value or ())
+    elif isinstance(spec, Mapping):
+        _expect(isinstance(value, Mapping) or value is None, key, "a dict", value)
+        return dict(value or {})
+    return value
+
+
+def _expect(holds: bool, key: str, kind: str, value: Any) -> None:
+    if not holds:
+        raise UserError(f"{key} must be {kind}, not {value!r}.")
+
+
+def parse_arg(arg: str | None, **defaults: Any) -> ConfigDict:
+    """Reads the text after the colon in `--config file.py:res=128,runlocal`.
+
+    A bare name means True, and a lone value goes to the first argument.
+    """
+    values = dict(defaults)
+    items = [item.strip() for item in split_commas(arg or "") if item.strip()]
+    for item in items:
+        name, equals, text = item.partition("=")
+        if not equals and name in defaults:
+            text = "True"
+        elif not equals and len(items) == 1 and defaults:
+            name, text = next(iter(defaults)), item
+        if name not in defaults:
+            raise unknown("config argument", name, defaults)
+        values[name] = checked(name, from_text(text, defaults[name]), defaults[name])
+    return ConfigDict(values).lock()

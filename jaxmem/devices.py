@@ -1,0 +1,61 @@
+"""Starts JAX on the right devices, without the complaints of plugins whose hardware is absent."""
+
+import contextlib
+import glob
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+_GPU_FILES = ("/dev/nvidia[0-9c]*", "/dev/dxg", "/dev/kfd")
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Drops what native code writes to stderr. Python's own `sys.stderr` is dropped with it."""
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+
+
+def import_jax() -> None:
+    """Imports JAX. libtpu, if installed, would print advice even where there is no TPU."""
+    with muted():
+        import jax  # noqa: F401
+
+
+def start(fake_devices: int | None = None, without_accelerator: int = 0) -> list[Any]:
+    """Returns the devices to run on. Call it before anything else uses a device.
+
+    Args:
+        fake_devices: Use this many CPU devices, whatever hardware there is.
+        without_accelerator: How many CPU devices to use if there is nothing else.
+    """
+    import jax
+
+    no_gpu = sys.platform == "linux" and not any(map(glob.glob, _GPU_FILES))
+    # On a TPU machine JAX has named its platforms by now.
+    if fake_devices or (no_gpu and not jax.config.values["jax_platforms"]):
+        jax.config.update("jax_platforms", "cpu")
+    count = fake_devices or without_accelerator
+    if count:
+        with contextlib.suppress(RuntimeError):  # Started already: by a test, or a user's program.
+            jax.config.update("jax_num_cpu_devices", count)
+    with muted() if jax.config.values["jax_platforms"] == "cpu" else contextlib.nullcontext():
+        devices = jax.devices()
+    if devices[0].platform != "cpu" or not count:
+        return devices
+    if not fake_devices:
+        logging.getLogger(__name__).info(
+            "No accelerator found: using %d fake CPU devices.", len(devices[:count])
+        )
+    return devices[:count]

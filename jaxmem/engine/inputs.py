@@ -1,0 +1,83 @@
+"""From the loader to the devices."""
+
+import collections
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmem.config.load import plain
+from jaxmem.data.loader import train_batches
+from jaxmem.data.sources import Source
+from jaxmem.engine.step import Step
+from jaxmem.errors import UserError
+from jaxmem.trainer import Batch
+
+
+class Inputs:
+    """The batches from step `start` on. At most `prefetch_to_device` wait on the devices.
+
+    Attributes:
+        seconds_waited: For the loader, so far.
+    """
+
+    def __init__(self, step: Step, source: Source, start: int, stack: contextlib.ExitStack) -> None:
+        config, self._step = step.config, step
+        per_device = config.input.batch_size // step.mesh.size
+        first = list(step.mesh.devices).index(step.mesh.local_devices[0]) * per_device
+        self._rows = range(first, first + per_device * len(step.mesh.local_devices))
+        batches = stack.enter_context(
+            train_batches(
+                source,
+                step.pipeline,
+                seed=config.seed,
+                batch_size=config.input.batch_size,
+                start_step=start,
+                rows=self._rows,
+                options=plain(config.input),
+            )
+        )
+        checked = map(self._complete, itertools.count(start), batches)
+        # Bad data shows now, before the compile. `iter` lets go of the batch once it is used.
+        self._host: Iterator[Batch] = itertools.chain(iter([next(checked)]), checked)
+        self._in_flight: collections.deque[Any] = collections.deque()
+        self.seconds_waited = 0.0
+
+    def _complete(self, index: int, batch: Batch) -> Batch:
+        if extend := self._step.trainer.extend_batch:
+            batch = batch | extend(self._step.config.seed, index, np.array(self._rows))
+        for name, wanted in self._step.batch.items():
+            if name not in batch:
+                raise UserError(
+                    f"input.pp gives {', '.join(batch) or 'no arrays'}, "
+                    f"but the trainer needs {name!r}."
+                )
+            got = batch[name]
+            if got.shape[1:] != wanted.shape[1:] or got.dtype != wanted.dtype:
+                raise UserError(
+                    f"input.pp gives {name!r} as {got.dtype}{list(got.shape[1:])}, but the model "
+                    f"takes {wanted.dtype}{list(wanted.shape[1:])}. Make input.pp and model agree."
+                )
+        return {name: batch[name] for name in self._step.batch}
+
+    def next(self) -> Batch:
+        """Returns the next batch, on its way to the devices.
+
+        JAX would let the host run many steps ahead, each holding a batch. So this first waits for
+        an older step to end. With any prefetch the newest step is still running meanwhile, and no
+        value is read back.
+        """
+        began = time.perf_counter()
+        rows = next(self._host)
+        self.seconds_waited += time.perf_counter() - began
+        while len(self._in_flight) > self._step.config.prefetch_to_device:
+            jax.block_until_ready(self._in_flight.popleft())
+        return self._step.put(rows)
+
+    def used_by(self, output: Any) -> None:
+        """Notes an output of the step that took the last batch."""
+        self._in_flight.append(output)

@@ -1,0 +1,45 @@
+"""metrics.jsonl and TensorBoard events."""
+
+import json
+import math
+from collections.abc import Mapping
+
+import tensorboardX
+from etils import epath
+
+from jaxmem.engine.workdir import write_atomically
+
+
+class MetricWriter:
+    """Logs the steps after `start`, forgetting what an earlier attempt logged beyond it.
+
+    Attributes:
+        latest: The last value of every metric so far.
+    """
+
+    def __init__(self, workdir: epath.Path, start: int) -> None:
+        self._path = workdir / "metrics.jsonl"
+        self.latest: dict[str, float] = {}
+        kept = []
+        for line in self._path.read_text().splitlines() if self._path.exists() else ():
+            try:
+                record = json.loads(line)
+            except json.JSONDecodeError:  # Cut short when the process was killed.
+                continue
+            if record["step"] <= start:
+                kept.append(line + "\n")
+                self.latest |= record
+        write_atomically(self._path, "".join(kept))
+        self._events = tensorboardX.SummaryWriter(str(workdir), purge_step=start + 1)
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Appends one line. JSON has no NaN, so such a value becomes null."""
+        self.latest |= metrics
+        record = {name: x if math.isfinite(x) else None for name, x in metrics.items()}
+        with self._path.open("a") as file:
+            file.write(json.dumps({"step": step, **record}) + "\n")
+        for name, value in metrics.items():
+            self._events.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._events.close()

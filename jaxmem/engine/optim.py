@@ -1,0 +1,185 @@
+"""big_vision's update: −schedule · (lr · transform(clip(gradient)) + wd · parameter)."""
+
+import logging
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from ml_collections import ConfigDict
+
+from jaxmem import trees
+from jaxmem.config.defaults import Number
+from jaxmem.config.durations import Timescale
+from jaxmem.config.load import plain
+from jaxmem.config.values import checked
+from jaxmem.engine import schedules
+from jaxmem.errors import UserError, unknown
+
+Flat = dict[str, jax.Array]
+_log = logging.getLogger(__name__)
+
+
+def _adafactor(
+    min_dim_size_to_factor: int = 32,
+    decay_rate: float = 0.8,
+    decay_offset: int = 0,
+    beta2_cap: float = 0.999,
+    clipping_threshold: float | None = None,
+    momentum: float | None = 0.9,
+    dtype_momentum: Any = "bfloat16",
+    eps: float = 1e-30,
+) -> optax.GradientTransformation:
+    def beta2(step: Any, exponent: float) -> jax.Array:
+        return jnp.minimum(1 - (jnp.float32(step) + 1) ** -exponent, beta2_cap)
+
+    stages = [
+        optax.scale_by_factored_rms(
+            True, decay_rate, decay_offset, min_dim_size_to_factor, eps, decay_rate_fn=beta2
+        )
+    ]
+    if clipping_threshold:
+        stages.append(optax.clip_by_block_rms(clipping_threshold))
+    if momentum:
+        stages.append(optax.ema(momentum, debias=False, accumulator_dtype=dtype_momentum))
+    return optax.chain(*stages)
+
+
+def _momentum_hp(
+    momentum: float = 0.9, dtype: Any = "bfloat16", nesterov: bool = False
+) -> optax.GradientTransformation:
+    return optax.trace(momentum, nesterov, dtype)
+
+
+def _transform(name: str, options: Mapping[str, Any]) -> optax.GradientTransformation:
+    """Offers only transforms without a learning rate, which `optax.adamw` and its like bring."""
+    makers: dict[str, Callable[..., Any]] = {
+        "big_vision.scale_by_adafactor": _adafactor,
+        "big_vision.momentum_hp": _momentum_hp,
+        "big_vision.sgd": optax.identity,
+        "identity": optax.identity,
+        "trace": optax.trace,
+        **{key: getattr(optax, key) for key in dir(optax) if key.startswith("scale_by_")},
+    }
+    if name not in makers:
+        raise unknown("value of optax_name", name, makers)
+    try:
+        return makers[name](**options)
+    except TypeError as error:
+        raise UserError(f"optax={dict(options)} does not suit {name}: {error}") from error
+
+
+def _rules(key: str, rules: Any, names: list[str]) -> list[tuple[str, Any]]:
+    if not isinstance(rules, list | tuple) or not all(
+        isinstance(rule, list | tuple) and len(rule) == 2 and isinstance(rule[0], str)
+        for rule in rules
+    ):
+        raise UserError(f"{key} must be a list of (regex, value) pairs, not {rules!r}.")
+    for regex, _ in rules:
+        try:
+            if not any(re.fullmatch(regex, name) for name in names):
+                _log.warning("%s: %r matches no parameter, such as %s.", key, regex, names[0])
+        except re.error as error:
+            raise UserError(f"{key}: {regex!r} is not a regex ({error}).") from error
+    return [(regex, value) for regex, value in rules]
+
+
+def _factors(key: str, rules: Any, names: list[str], default: float) -> dict[str, float]:
+    rules = [(regex, checked(key, x, Number(0.0))) for regex, x in _rules(key, rules, names)]
+    return {name: trees.first_match(name, rules, default) for name in names}
+
+
+class Optimizer:
+    """Updates a flat dict of parameters, given whole: on shards, norms would be wrong.
+
+    Attributes:
+        trained: The names of the parameters that no schedule of None freezes.
+    """
+
+    def __init__(self, config: ConfigDict, params: Mapping[str, Any], stacked: str) -> None:
+        names, schedule = list(params), plain(config.schedule) or {}
+        rules = _rules(
+            "schedule", [(".*", schedule)] if isinstance(schedule, dict) else schedule, names
+        )
+        self._schedules = [options for _, options in rules]
+        self._wd_schedule = plain(config.wd_schedule)
+        for options in self._schedules:
+            schedules.check({} if options is None else options, "schedule")
+        schedules.check(self._wd_schedule, "wd_schedule")
+        numbered = [(regex, index) for index, (regex, _) in enumerate(rules)]
+        self._rule = {name: trees.first_match(name, numbered, -1) for name in names}
+        if missed := [name for name in names if self._rule[name] < 0]:
+            raise UserError(
+                f"No rule of schedule matches {', '.join(missed[:3])}. "
+                "End it with ('.*', dict(...)) to train the rest, or ('.*', None) to freeze it."
+            )
+        self.trained = [name for name in names if self._schedules[self._rule[name]] is not None]
+        if not self.trained:
+            raise UserError("schedule freezes every parameter. Give one rule a dict, not None.")
+
+        adamw = config.wd_mode == "adamw"
+        if not adamw and config.wd > 0.01:
+            _log.warning(
+                "wd=%g is not multiplied by lr here. For PyTorch's meaning set wd_mode=adamw, "
+                "or wd=%g.", config.wd, config.wd * config.lr,
+            )  # fmt: skip
+        lr_mults = _factors("lr_mults", config.lr_mults, names, 1.0)
+        wd_mults = _factors("wd_mults", config.wd_mults if config.wd else (), names, 0.0)
+        self._lr = {name: config.lr * lr_mults[name] for name in names}
+        self._wd = {k: config.wd * wd_mults[k] * (self._lr[k] if adamw else 1) for k in names}
+        self._clip = config.grad_clip_norm
+        self._transform = _transform(config.optax_name, plain(config.optax))
+        # The transform is mapped over depth, so that rules by rank or norm see single layers.
+        self._groups: dict[str, list[str]] = {}
+        for name in self.trained:
+            group = f"depth{params[name].shape[0]}" if re.fullmatch(stacked, name) else "plain"
+            self._groups.setdefault(group, []).append(name)
+
+    @property
+    def rate_count(self) -> int:
+        """The length of the vector that `rates` makes and `update` takes."""
+        return len(self._schedules) + 1
+
+    def rates(self, scale: Timescale) -> Callable[[int], np.ndarray]:
+        """Returns a host function from the step to each schedule's value, then `wd_schedule`'s."""
+        every = [{"mult": 0} if x is None else x for x in (*self._schedules, self._wd_schedule)]
+        functions = [schedules.make(options, scale) for options in every]
+        return lambda step: np.array([f(step) for f in functions], np.float32)
+
+    def learning_rate(self, rates: np.ndarray) -> float:
+        """Returns the highest rate that any parameter gets."""
+        return max(self._lr[name] * float(rates[self._rule[name]]) for name in self.trained)
+
+    def init(self, params: Flat) -> dict[str, Any]:
+        """Returns the state by group. In groups other than `plain`, the first axis is depth."""
+        return {
+            group: _over_depth(self._transform.init, group)({name: params[name] for name in names})
+            for group, names in self._groups.items()
+        }
+
+    def update(
+        self, gradients: Flat, state: dict[str, Any], params: Flat, rates: jax.Array
+    ) -> tuple[Flat, dict[str, Any], jax.Array]:
+        """Returns the new trained parameters, the new state, and the norm before clipping."""
+        norm = optax.tree.norm(gradients)
+        shrink = self._clip / jnp.maximum(norm, self._clip) if self._clip else 1.0
+        new_params, new_state = {}, {}
+        for group, names in self._groups.items():
+            directions, new_state[group] = _over_depth(self._transform.update, group)(
+                {name: shrink * gradients[name] for name in names},
+                state[group],
+                {name: params[name] for name in names},
+            )
+            for name in names:
+                change = self._lr[name] * directions[name].astype(jnp.float32)
+                if self._wd[name]:
+                    change += self._wd[name] * rates[-1] * params[name]
+                new_params[name] = params[name] - rates[self._rule[name]] * change
+        return new_params, new_state, norm
+
+
+def _over_depth(function: Callable[..., Any], group: str) -> Callable[..., Any]:
+    return function if group == "plain" else jax.vmap(function)

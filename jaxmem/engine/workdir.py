@@ -1,0 +1,55 @@
+"""The folder of a run."""
+
+import json
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from jaxmem.config.load import plain
+from jaxmem.errors import UserError
+
+
+def fresh_name(config_spec: str) -> str:
+    """Returns a folder under runs/ that no other run has."""
+    name = Path(config_spec.partition(".py")[0]).name
+    return f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def prepare(path: str) -> epath.Path:
+    """Makes the folder if need be, and proves that it can be written."""
+    workdir = epath.Path(path if "://" in path else Path(path).expanduser().resolve())
+    try:
+        workdir.mkdir(parents=True, exist_ok=True)
+        probe = workdir / f".probe-{secrets.token_hex(4)}"
+        probe.write_text("")
+        probe.unlink()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to the workdir {path}: {error.strerror or error}. "
+            "Give another --workdir."
+        ) from error
+    return workdir
+
+
+def write_atomically(path: epath.Path, text: str) -> None:
+    """Leaves either the old text or the new, whenever the process dies."""
+    draft = path.with_name(f".{path.name}.tmp")
+    draft.write_text(text)
+    draft.replace(path)
+
+
+def write_config(workdir: epath.Path, config: Any) -> None:
+    """Records the complete config."""
+    text = json.dumps(plain(config), indent=2, sort_keys=True, default=_describe)
+    write_atomically(workdir / "config.json", text + "\n")
+
+
+def _describe(value: Any) -> Any:
+    return (
+        value.tolist()
+        if hasattr(value, "tolist") and not callable(value)
+        else getattr(value, "__name__", str(value))
+    )

@@ -1,0 +1,72 @@
+"""What all models share: cost settings, layer stacks and per-example randomness."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+Gather = Callable[[Any], Any] | None
+Keys = jax.Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Compute:
+    """How a model is run. Apart from rounding, none of it changes the result."""
+
+    dtype: str = "float32"
+
+
+def fold(keys: Keys, index: Any) -> Keys:
+    """Derives each example's key for one layer or one draw."""
+    return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, index)
+
+
+def dropout(x: Float[Array, "batch ..."], rate: float, keys: Keys) -> Float[Array, "batch ..."]:
+    """Draws each example's mask from its own key, so that splitting the batch changes nothing."""
+    if keys is None or not rate:
+        return x
+    keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(keys)
+    return jnp.where(keep, x / (1 - rate), 0)
+
+
+def l2_normalize(x: Float[Array, "batch width"]) -> Float[Array, "batch width"]:
+    """Returns float32 unit vectors. Zero stays zero, with a finite gradient."""
+    x = x.astype(jnp.float32)
+    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-16)
+
+
+def run_stack(
+    owner: nn.Module,
+    name: str,
+    block: nn.Module,
+    depth: int,
+    x: jax.Array,
+    *shared: Any,
+    keys: Keys,
+    gather: Gather,
+    compute: Compute,
+) -> jax.Array:
+    """Applies `depth` layers as `block(x, *shared, keys=...)`, in a loop that compiles once.
+
+    Their parameters are kept under `name` in `owner`, stacked along a leading axis. `block` must
+    be made with `parent=None`.
+    """
+    if owner.is_initializing():
+        rngs = jax.random.split(owner.make_rng("params"), depth)
+        stacked = lax.map(lambda rng: block.init(rng, x, *shared, keys=None)["params"], rngs)
+        owner.put_variable("params", name, stacked)
+        return x
+
+    def layer(x: jax.Array, inputs: Any) -> tuple[jax.Array, None]:
+        params, index = inputs
+        params = gather(params) if gather else params
+        y: Any = block.apply({"params": params}, x, *shared, keys=fold(keys, index))
+        return y, None
+
+    return lax.scan(layer, x, (owner.get_variable("params", name), jnp.arange(depth)))[0]

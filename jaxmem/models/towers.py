@@ -1,0 +1,150 @@
+"""The image and text towers, in SigLIP's form and in CLIP's."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxmem.models.layers import Gather, Keys, dropout, fold
+from jaxmem.models.transformer import Encoder, Inits, MAPHead, Tokens, Transformer
+
+_normal = nn.initializers.normal
+_TORCH_LINEAR = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+
+
+class PatchEmbedding(nn.Module):
+    """A convolution whose stride is its size, computed as one matmul.
+
+    Pixels beyond the last whole patch are dropped.
+    """
+
+    spec: Transformer
+    patch_size: tuple[int, int]
+    use_bias: bool = True
+    kernel_init: nn.initializers.Initializer = nn.linear.default_kernel_init
+
+    @nn.compact
+    def __call__(self, image: Float[Array, "batch height across channels"]) -> Tokens:
+        (n, height, across, channels), (p, q) = image.shape, self.patch_size
+        rows, columns, width, dtype = (
+            height // p,
+            across // q,
+            self.spec.width,
+            self.spec.compute.dtype,
+        )
+        kernel = self.param("kernel", self.kernel_init, (p, q, channels, width))
+        x = image[:, : rows * p, : columns * q].astype(dtype)
+        x = x.reshape(n, rows, p, columns, q * channels).swapaxes(2, 3)
+        x = x.reshape(n, rows * columns, -1) @ kernel.astype(dtype).reshape(-1, width)
+        if self.use_bias:
+            x += self.param("bias", nn.initializers.zeros, (width,)).astype(dtype)
+        return x
+
+
+class ImageTower(nn.Module):
+    """A vision transformer.
+
+    Attributes:
+        spec: Its blocks.
+        patch_size: Height and width of a patch.
+        pool_type: `map` (attention), `gap` (mean) or `tok` (a class token).
+        out_dim: The width of a final projection, if there is one.
+        clip: CLIP's form: a norm before the blocks, a position for the class token, no bias in
+            the patch embedding or the projection, and open_clip's initial weights.
+        posemb_std: The initial spread of the position embeddings, if not the form's own.
+    """
+
+    spec: Transformer
+    patch_size: tuple[int, int]
+    pool_type: str = "map"
+    out_dim: int | None = None
+    clip: bool = False
+    posemb_std: float = 0.0
+
+    @nn.compact
+    def __call__(
+        self,
+        image: Float[Array, "batch height across channels"],
+        *,
+        keys: Keys = None,
+        gather: Gather = None,
+    ) -> Float[Array, "batch out"]:
+        spec, width = self.spec, self.spec.width
+        small = _normal(width**-0.5)
+        kernel_init = _TORCH_LINEAR if self.clip else nn.linear.default_kernel_init
+        if self.clip:
+            qkv = nn.initializers.variance_scaling(1 / 2, "fan_in", "uniform")
+            inits = Inits(qkv, _TORCH_LINEAR, _TORCH_LINEAR, _TORCH_LINEAR, 0.0)
+            spec = dataclasses.replace(spec, inits=inits)
+        x = PatchEmbedding(spec, self.patch_size, not self.clip, kernel_init, name="embedding")(
+            image
+        )
+        position_init = _normal(self.posemb_std or width**-0.5)
+        x += self.param("pos_embedding", position_init, (1, *x.shape[1:])).astype(x.dtype)
+        if self.pool_type == "tok":
+            token = self.param("cls", small if self.clip else nn.initializers.zeros, (1, 1, width))
+            if self.clip:
+                token += self.param("cls_pos_embedding", small, (1, 1, width))
+            x = jnp.concatenate([jnp.tile(token.astype(x.dtype), (len(x), 1, 1)), x], axis=1)
+        if self.clip:
+            x = spec.norm("pre_norm")(x)
+        x = dropout(x, spec.dropout, fold(keys, 1))
+        x = Encoder(spec, name="Transformer")(x, keys=fold(keys, 2), gather=gather)
+        if self.pool_type == "map":
+            x = MAPHead(spec)(x)
+        else:
+            x = x[:, 0] if self.pool_type == "tok" else x.mean(axis=1)
+        return _project(x, self.out_dim, spec, self.clip)
+
+
+class TextTower(nn.Module):
+    """A text transformer. It attends to padding, as the released models do.
+
+    Attributes:
+        spec: Its blocks.
+        vocab_size: The number of token ids.
+        pool_type: `last`, `first`, `mean`, or `eot`: at the highest id, which is the end token.
+        out_dim: The width of a final projection, if there is one.
+        clip: CLIP's form: causal attention, no bias in the projection, open_clip's initial weights.
+        posemb_std: The initial spread of the position embeddings, if not the form's own.
+    """
+
+    spec: Transformer
+    vocab_size: int
+    pool_type: str = "last"
+    out_dim: int | None = None
+    clip: bool = False
+    posemb_std: float = 0.0
+
+    @nn.compact
+    def __call__(
+        self, tokens: Int[Array, "batch tokens"], *, keys: Keys = None, gather: Gather = None
+    ) -> Float[Array, "batch out"]:
+        spec, width = self.spec, self.spec.width
+        table_init = _normal(0.02) if self.clip else nn.linear.default_embed_init
+        position_init = _normal(self.posemb_std or (0.01 if self.clip else width**-0.5))
+        if self.clip:
+            residual = _normal((2 * spec.depth * width) ** -0.5)
+            inits = Inits(
+                _normal(width**-0.5), residual, _normal((2 * width) ** -0.5), residual, 0.0
+            )
+            spec = dataclasses.replace(spec, causal=True, inits=inits)
+        x = nn.Embed(self.vocab_size, width, embedding_init=table_init)(tokens)
+        x += self.param("pos_embedding", position_init, (1, *x.shape[1:]))
+        x = Encoder(spec, name="Encoder_0")(x, keys=keys, gather=gather)
+        if self.pool_type == "eot":
+            x = jnp.take_along_axis(x, tokens.argmax(axis=1)[:, None, None], axis=1)[:, 0]
+        elif self.pool_type == "mean":
+            x = x.mean(axis=1)
+        else:
+            x = x[:, -1 if self.pool_type == "last" else 0]
+        return _project(x, self.out_dim, spec, self.clip)
+
+
+def _project(x: jax.Array, out_dim: int | None, spec: Transformer, clip: bool) -> jax.Array:
+    if out_dim is None:
+        return x
+    init = _normal(spec.width**-0.5) if clip else nn.linear.default_kernel_init
+    return nn.Dense(out_dim, not clip, dtype=spec.compute.dtype, kernel_init=init, name="head")(x)
