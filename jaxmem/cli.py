@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -47,7 +48,8 @@ class Parser(argparse.ArgumentParser):
         args, extra = self.parse_known_args(rest)
         if extra:
             flags = [flag for action in self._actions for flag in action.option_strings]
-            raise unknown("flag", extra[0].partition("=")[0], flags)
+            hint = [f"{_PREFIX}KEY=VALUE"] if self._takes_config else []
+            raise unknown("flag", extra[0].partition("=")[0], flags + hint)
         args.overrides = overrides
         return args
 
@@ -57,6 +59,29 @@ def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def add_mem_fraction(parser: Parser) -> None:
+    """Adds the flag that `train` and `plan` share."""
+
+    def fraction(text: str) -> float:
+        if not 0 < float(text) <= 1:
+            raise argparse.ArgumentTypeError(f"{text} is not above 0 and at most 1")
+        return float(text)
+
+    parser.add_argument(
+        "--mem_fraction",
+        type=fraction,
+        metavar="F",
+        help="JAX's share of each GPU (default: the environment's, else 0.75)",
+    )
+
+
+def command_line(command: str, args: argparse.Namespace, *more: str) -> str:
+    """Returns a command to paste, with the config, overrides and memory share of `args`."""
+    words = [f"{_PREFIX}{key}={value}" for key, value in args.overrides.items()]
+    words += [f"--mem_fraction={args.mem_fraction}"] if args.mem_fraction else []
+    return shlex.join(["python", "-m", f"jaxmem.{command}", "--config", args.config, *words, *more])
 
 
 class _Formatter(logging.Formatter):

@@ -9,6 +9,9 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+from jaxmem.errors import UserError
+
+_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _GPU_FILES = ("/dev/nvidia[0-9c]*", "/dev/dxg", "/dev/kfd")
 
 
@@ -59,3 +62,21 @@ def start(fake_devices: int | None = None, without_accelerator: int = 0) -> list
             "No accelerator found: using %d fake CPU devices.", len(devices[:count])
         )
     return devices[:count]
+
+
+def mem_fraction(given: float | None = None) -> float:
+    """Returns JAX's share of a GPU: the one given, else the environment's, else JAX's default."""
+    for name in _FRACTION_VARIABLES:
+        if given is None and (text := os.environ.get(name)):
+            try:
+                return float(text)
+            except ValueError:
+                raise UserError(f"{name} must be a number such as 0.9, not {text!r}.") from None
+    return 0.75 if given is None else given
+
+
+def set_mem_fraction(fraction: float | None) -> None:
+    """Gives JAX this share of each GPU. Call it before `start`."""
+    if fraction is not None:
+        os.environ.pop(_FRACTION_VARIABLES[1], None)  # JAX refuses to have both.
+        os.environ[_FRACTION_VARIABLES[0]] = str(fraction)

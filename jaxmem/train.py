@@ -6,6 +6,7 @@ python -m jaxmem.train --config configs/siglip_digits.py --config.loss.collectiv
 from collections.abc import Sequence
 
 from jaxmem import cli, devices
+from jaxmem.errors import UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,15 +17,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--fake_devices", type=cli.positive, metavar="N", help="run on N CPU devices"
     )
+    cli.add_mem_fraction(parser)
+    parser.add_argument(
+        "--force", action="store_true", help="train even if the plan says that the step won't fit"
+    )
     args = parser.parse(argv)
+    devices.set_mem_fraction(args.mem_fraction)
 
     devices.import_jax()
     from jaxmem.config import load_config
     from jaxmem.engine import loop, workdir
+    from jaxmem.engine.memory import DoesNotFit
 
     config = load_config(args.config, args.overrides)
     local = devices.start(args.fake_devices, config.fake_devices)
-    print(loop.train(config, local, args.workdir or workdir.fresh_name(args.config)))
+    path = args.workdir or workdir.fresh_name(args.config)
+    try:
+        print(loop.train(config, local, path, force=args.force))
+    except DoesNotFit as error:
+        target = [f"--target=cpu:{len(local)}"] if local[0].platform == "cpu" else []
+        command = cli.command_line("plan", args, *target, "--max_batch")
+        raise UserError(f"{error}\nTo find what fits, run:\n  {command}") from error
     return 0
 
 

@@ -17,13 +17,13 @@ from jaxmem import units
 from jaxmem.config.durations import Timescale
 from jaxmem.config.load import plain
 from jaxmem.data.sources import open_source
+from jaxmem.engine import memory
 from jaxmem.engine import workdir as workdirs
 from jaxmem.engine.checkpoint import Checkpoints
 from jaxmem.engine.evaluation import Evaluation
 from jaxmem.engine.inputs import Inputs
 from jaxmem.engine.metrics import MetricWriter
 from jaxmem.engine.step import Step
-from jaxmem.planner.footprint import Footprint
 
 _log = logging.getLogger(__name__)
 
@@ -50,8 +50,11 @@ class Summary:
         )
 
 
-def train(config: ConfigDict, devices: Sequence[Any], path: str) -> Summary:
-    """Trains to the end, from the newest checkpoint in the workdir `path` if there is one."""
+def train(config: ConfigDict, devices: Sequence[Any], path: str, *, force: bool = False) -> Summary:
+    """Trains to the end, from the newest checkpoint in the workdir `path` if there is one.
+
+    Without `force`, a step that is planned not to fit raises `DoesNotFit` before any is run.
+    """
     step = Step(config, devices)
     source = open_source(plain(config.input.data))
     scale = Timescale.of(config, len(source))
@@ -72,10 +75,9 @@ def train(config: ConfigDict, devices: Sequence[Any], path: str) -> Summary:
         eval_steps = evaluation.periods(scale)
         if start:
             _log.info("Resuming from step %d.", start)
-        state = checkpoints.restore(step.state) if start else step.init()
-        _log.info("Compiling the step for %d x %s.", len(devices), devices[0].device_kind)
-        run = step.trace().lower().compile()
-        peak = Footprint.of(run).peak
+        state = checkpoints.restore(step.state) if start else None
+        run, peak = memory.compile_if_it_fits(step, force)
+        state = state or step.init()
 
         workdirs.write_config(workdir, config)
         writer = stack.enter_context(contextlib.closing(MetricWriter(workdir, start)))
@@ -92,7 +94,7 @@ def train(config: ConfigDict, devices: Sequence[Any], path: str) -> Summary:
                 continue
             record = {name: float(x) for name, x in jax.device_get(metrics).items()}
             record["learning_rate"] = step.optimizer.learning_rate(controls.rates)
-            record |= progress.report(done, record["training_loss"])
+            record |= progress.report(done, record["training_loss"]) | memory.in_use(step)
             if not math.isfinite(record["training_loss"] + record["l2_grads"]):
                 writer.write(done, record)
                 raise FloatingPointError(

@@ -1,7 +1,16 @@
 """What the compiler says about the memory of a program."""
 
+import contextlib
 import dataclasses
+import re
 from typing import Any
+
+import jax
+
+from jaxmem import devices
+
+_SIZE = r"(\d+(?:\.\d+)?)([KMGTP])"
+_TPU_OVERFLOW = re.compile(rf"\({_SIZE}\) exceeds available HBM|Used {_SIZE} of \S+ hbm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -9,21 +18,38 @@ class Footprint:
     """Bytes on one device.
 
     Attributes:
-        arguments: What the program is given.
-        outputs: What it returns, apart from what takes the place of a donated argument.
-        temporaries: What it needs meanwhile.
+        peak: Arguments + outputs − donated arguments + temporaries.
+        temporaries: What the program needs between its start and its end.
+        compiler_peak: XLA's own peak. A TPU's counts on-chip memory; a CPU's omits temporaries.
+        refusal: Why there is no program, if there is none. `peak` may still be known.
     """
 
-    arguments: int
-    outputs: int
-    temporaries: int
+    peak: int | None = None
+    temporaries: int | None = None
+    compiler_peak: int | None = None
+    refusal: str | None = None
 
     @classmethod
     def of(cls, compiled: Any) -> "Footprint":
         m = compiled.memory_analysis()
-        fresh = m.output_size_in_bytes - m.alias_size_in_bytes
-        return cls(m.argument_size_in_bytes, fresh, m.temp_size_in_bytes)
+        held = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes
+        return cls(held + m.temp_size_in_bytes, m.temp_size_in_bytes, m.peak_memory_in_bytes)
 
-    @property
-    def peak(self) -> int:
-        return self.arguments + self.outputs + self.temporaries
+
+def compile_traced(traced: Any, *, quiet: bool = True) -> tuple[Any, Footprint]:
+    """Returns the program and its footprint. If the compiler refuses, the program is None."""
+    try:
+        with devices.muted() if quiet else contextlib.nullcontext():
+            compiled = traced.lower().compile()
+    except jax.errors.JaxRuntimeError as error:
+        return None, _refusal(str(error))
+    return compiled, Footprint.of(compiled)
+
+
+def _refusal(message: str) -> Footprint:
+    """A TPU compile that does not fit fails, with the whole program's size in its message."""
+    peak = None
+    if match := _TPU_OVERFLOW.search(message):
+        number, unit = (group for group in match.groups() if group)
+        peak = round(float(number) * 1024 ** ("KMGTP".index(unit) + 1))
+    return Footprint(peak, refusal=message.strip().splitlines()[0][:300])

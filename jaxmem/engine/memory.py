@@ -1,0 +1,52 @@
+"""Memory as training sees it: the plan before the first step, and the use along the way."""
+
+import logging
+from typing import Any
+
+import psutil
+
+from jaxmem import units
+from jaxmem.engine.step import Step
+from jaxmem.errors import UserError
+from jaxmem.planner.breakdown import step_row
+from jaxmem.planner.footprint import compile_traced
+from jaxmem.planner.row import MARGIN, PARTS
+from jaxmem.planner.targets import capacity_of
+
+_log = logging.getLogger(__name__)
+
+
+class DoesNotFit(UserError):
+    """The step needs more memory than its devices have."""
+
+
+def compile_if_it_fits(step: Step, force: bool) -> tuple[Any, int]:
+    """Compiles the step and logs its plan. Returns the program and its planned peak."""
+    devices = list(step.mesh.devices)
+    _log.info("Compiling the step for %d x %s.", len(devices), devices[0].device_kind)
+    compiled, footprint = compile_traced(step.trace(), quiet=False)
+    if compiled is None:
+        raise DoesNotFit(f"The compiler refused the step: {footprint.refusal}")
+    row = step_row(step, footprint, "local")
+    row.judge(capacity_of(devices))
+    assert row.peak_bytes is not None
+    assert row.parts is not None
+    peak, capacity = units.memory(row.peak_bytes), units.memory(row.capacity_bytes)
+    _log.info("The step takes %s of each device's %s (compiled):", peak, capacity)
+    for name, kind in PARTS.items():
+        _log.info("  %-28s%12s  %s", name.replace("_", " "), units.memory(row.parts[name]), kind)
+    if not row.fits and not force:
+        raise DoesNotFit(
+            f"The step needs {peak} on each device, which does not leave {MARGIN:.0%} of "
+            f"{capacity} free. --force tries it all the same."
+        )
+    return compiled, row.peak_bytes
+
+
+def in_use(step: Step) -> dict[str, float]:
+    """Returns measured bytes: this process's, and its fullest accelerator's if it has any."""
+    metrics = {"memory/host_bytes": psutil.Process().memory_info().rss}
+    if stats := [s for device in step.mesh.local_devices if (s := device.memory_stats())]:
+        metrics["memory/device_bytes"] = max(s["bytes_in_use"] for s in stats)
+        metrics["memory/device_peak_bytes"] = max(s["peak_bytes_in_use"] for s in stats)
+    return metrics

@@ -1,0 +1,98 @@
+"""Says whether a run fits, and where its memory goes, for hardware that need not be here.
+
+python -m jaxmem.plan --config configs/siglip_b16.py --target h100:8,64 --per_device_batch 256
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxmem import cli, devices
+from jaxmem.errors import UserError
+
+
+def _parser() -> cli.Parser:
+    parser = cli.Parser("plan", __doc__)
+    add = parser.add_argument
+    add(
+        "--target",
+        action="append",
+        metavar="NAME:COUNT[,COUNT]",
+        help="local (default), cpu, a100-40, a100-80, h100, h200, b200, l4, rtx4090, tpu-v4, "
+        "tpu-v5e, tpu-v5p or tpu-v6e, with numbers of JAX devices; may be repeated",
+    )
+    add(
+        "--per_device_batch", type=cli.positive, metavar="N", help="use a global batch of N x COUNT"
+    )
+    add(
+        "--vary",
+        action="append",
+        default=[],
+        metavar="KEY=A,B",
+        help="a row for each value of a config key; several give their product",
+    )
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--only", choices=["loss"], help="compile only the contrastive loss and its gradient")
+    mode("--max_batch", action="store_true", help="find the largest batch that fits")
+    cli.add_mem_fraction(parser)
+    add("--measure", action="store_true", help="also run a few steps of each row on this machine")
+    add("--json", type=_writable, metavar="FILE", help="write the rows as JSON")
+    add("--report", type=_writable, metavar="FILE.html", help="write a page with plots")
+    return parser
+
+
+def _writable(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write {text}; give a file in an existing folder")
+    return path
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse(argv)
+    if args.only and args.measure:
+        raise UserError("--measure runs whole steps, so leave out --only loss.")
+    devices.set_mem_fraction(args.mem_fraction)
+    for_measuring = dict(os.environ)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Planning leaves a local GPU free.
+
+    devices.import_jax()
+    from jaxmem.config import load_config
+    from jaxmem.planner import max_batch, measure, report, sweep, table
+    from jaxmem.planner.planning import Planner
+    from jaxmem.planner.row import FORMAT, MARGIN, PARTS, Row
+
+    config = load_config(args.config, args.overrides)
+    targets = sweep.start_targets(args.target or ["local"], config)
+    cases = sweep.cases(config, targets, args.vary, args.per_device_batch, check=not args.max_batch)
+    planner, rows, unanswered = Planner(), [], 0
+    for case in cases:
+        if case.error:
+            batch = case.config.input.batch_size
+            found = [Row(case.target.name, case.target.count, batch, error=case.error)]
+        elif args.max_batch:
+            found = max_batch.search(planner, case.config, case.target)
+        else:
+            found = [(planner.loss if args.only else planner.everything)(case.config, case.target)]
+        for row in found:
+            row.settings = case.settings | row.settings
+            if args.measure and row.peak_bytes and (row.answer or not args.max_batch):
+                measure.measure(row, args.config, args.overrides, for_measuring)
+        unanswered += args.max_batch and not any(row.answer for row in found)
+        rows += found
+
+    print(table.render(rows))
+    if args.json:
+        document = {"format": FORMAT, "margin": MARGIN, "part_kinds": PARTS}
+        document["rows"] = [dataclasses.asdict(row) for row in rows]
+        args.json.write_text(json.dumps(document, indent=2) + "\n")
+    if args.report:
+        args.report.write_text(report.render(rows, title=args.config), encoding="utf-8")
+    return 1 if unanswered else 0
+
+
+if __name__ == "__main__":
+    cli.run(main)

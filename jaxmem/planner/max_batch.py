@@ -1,0 +1,79 @@
+"""Finds the largest batch that fits. Memory is nearly affine in the batch, so few compiles do."""
+
+from collections.abc import Callable
+
+from ml_collections import ConfigDict
+
+from jaxmem.planner.planning import Planner, batch_unit, set_slope, with_device_batch
+from jaxmem.planner.row import Row
+from jaxmem.planner.targets import Target
+
+COMPILES = 5
+_CLOSE = 0.02
+
+
+def search(planner: Planner, config: ConfigDict, target: Target) -> list[Row]:
+    """Returns a row for each batch that was compiled. The largest that fits is the `answer`."""
+    unit = batch_unit(config)
+
+    def plan(units: int) -> Row:
+        return planner.step(with_device_batch(config, target, units * unit), target)
+
+    rows = probe(plan, max(1, config.input.batch_size // target.count // unit))
+    if fitting := [size for size, row in rows.items() if row.fits]:
+        best = max(fitting)
+        answer = rows[best]
+        answer.answer = True
+        if others := [size for size in rows if size != best and rows[size].peak_bytes]:
+            set_slope(answer, rows[min(others)])
+        if len(rows) < COMPILES:
+            planner.add_loss(answer, with_device_batch(config, target, best * unit), target)
+        if not _settled(rows):
+            answer.notes.append(f"{COMPILES} compiles left the limit open: a larger batch may fit.")
+    return [rows[size] for size in sorted(rows)]
+
+
+def probe(plan: Callable[[int], Row], start: int) -> dict[int, Row]:
+    """Tries sizes until the largest that fits is known to 2%, or the compiles are spent."""
+    rows = {start: plan(start)}
+    while len(rows) < COMPILES and not _settled(rows):
+        low, high = _bracket(rows)
+        last = len(rows) == COMPILES - 1
+        size = int(_crossing(rows) * (1 - _CLOSE * (1 if last else 0.4)))
+        size = int(min(max(size, low + 1), high - 1))
+        rows[size] = plan(size)
+    return rows
+
+
+def _bracket(rows: dict[int, Row]) -> tuple[int, float]:
+    """Returns the largest size that fits, or 0, and the next one up that does not."""
+    low = max((size for size, row in rows.items() if row.fits), default=0)
+    return low, min((size for size in rows if size > low), default=float("inf"))
+
+
+def _settled(rows: dict[int, Row]) -> bool:
+    low, high = _bracket(rows)
+    if high <= max(low + 1, low * (1 + _CLOSE)):
+        return True
+    return bool(low) and len(rows) > 1 and _crossing(rows) < max(low + 1, low * (1 + _CLOSE))
+
+
+def _crossing(rows: dict[int, Row]) -> float:
+    """Estimates the size whose peak is the limit, from the two peaks nearest to it."""
+    low, high = _bracket(rows)
+    limit = next(iter(rows.values())).limit
+    peaks = {size: row.peak_bytes for size, row in rows.items() if row.peak_bytes}
+    line = sorted(peaks.items(), key=lambda point: abs(point[1] - limit))[:2]
+    if len(line) == 1:  # With no examples, about the state and its gradients would remain.
+        parts = rows[line[0][0]].parts or {}
+        varying = parts.get("input_batches", 0) + parts.get("activations_and_temporaries", 0)
+        line.append((0, line[0][1] - max(varying, 1)))
+    if len(line) == 2:
+        (x0, y0), (x1, y1) = line
+        slope = (y1 - y0) / (x1 - x0)
+        if slope > 0 and (crossing := x0 + (limit - y0) / slope) < high:
+            return min(crossing, 1000 * max(rows))
+    # The line does not rise, or the compiler gave no size.
+    if high == float("inf"):
+        return 8 * low
+    return (low * high) ** 0.5 if low else high / 8

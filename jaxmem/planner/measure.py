@@ -1,0 +1,121 @@
+"""Runs a few real steps on made-up data, in a process of its own, and reports the peak."""
+
+import ctypes
+import dataclasses
+import gc
+import json
+import logging
+import re
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmem import cli, devices
+from jaxmem.config import load_config
+from jaxmem.engine.step import Step
+from jaxmem.errors import UserError
+from jaxmem.planner.row import Row
+from jaxmem.planner.targets import Target
+
+_STEPS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    spec: str
+    overrides: dict[str, Any]
+    count: int
+    kind: str
+
+
+def measure(row: Row, spec: str, overrides: dict[str, Any], environment: dict[str, str]) -> None:
+    """Fills in the row's measured figures, or adds a note that says why it has none.
+
+    Args:
+        row: The plan.
+        spec: The value of `--config`.
+        overrides: Those of the command line. The row's settings and batch are added.
+        environment: The variables for the run.
+    """
+    target = Target(row.target, row.devices)
+    if target.kind == "cpu" and not row.fits:
+        row.notes.append("Not measured, because it would exhaust this machine's memory.")
+        return
+    logging.getLogger(__name__).info("Measuring %s, batch %s ...", target, f"{row.batch_size:,}")
+    overrides = overrides | row.settings | {"input.batch_size": row.batch_size}
+    request = json.dumps(dataclasses.asdict(_Request(spec, overrides, row.devices, target.kind)))
+    child = subprocess.run(
+        [sys.executable, "-m", __name__, request], capture_output=True, text=True, env=environment
+    )
+    if child.returncode:
+        reasons = [x for x in child.stderr.splitlines() if re.match(r"\S*(error|Error):", x)]
+        reason = reasons[-1][:300] if reasons else f"the run ended with status {child.returncode}"
+        row.notes.append(f"Not measured: {reason.removeprefix('error: ')}")
+    else:
+        row.measured_bytes, row.measured_step_seconds = json.loads(child.stdout.splitlines()[-1])
+
+
+def _made_up_batch(step: Step) -> Any:
+    rows = {name: np.ones(x.shape, x.dtype) for name, x in step.batch.items()}
+    if extend := step.trainer.extend_batch:
+        rows |= extend(step.config.seed, 0, np.arange(step.config.input.batch_size))
+    return jax.block_until_ready(step.put(rows))
+
+
+def _resident(field: str) -> int:
+    """Returns VmRSS, the present size of this process, or VmHWM, its peak."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
+
+
+def _release_freed_memory() -> None:
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _run(request: _Request) -> tuple[int, float]:
+    on_cpu = request.kind == "cpu"
+    local = devices.start(request.count if on_cpu else None)[: request.count]
+    if (len(local), local[0].device_kind) != (request.count, request.kind):
+        raise UserError(f"this machine does not have {request.count} x {request.kind}.")
+    if on_cpu and sys.platform != "linux":
+        raise UserError("measuring on a CPU needs Linux.")
+    step = Step(load_config(request.spec, request.overrides), local)
+    run, baseline = step.trace().lower().compile(), 0
+    if on_cpu:  # The compilers and their output stay in memory, and are no part of the step.
+        jax.block_until_ready(step.init())
+        _release_freed_memory()
+        baseline = _resident("VmRSS")
+    state = jax.block_until_ready(step.init())
+    batches = [_made_up_batch(step) for _ in range(1 + step.config.prefetch_to_device)]
+    if on_cpu:
+        _release_freed_memory()
+        Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
+    rates, seconds = np.zeros(step.optimizer.rate_count, np.float32), []
+    for index in range(_STEPS):
+        began = time.perf_counter()
+        state, _ = jax.block_until_ready(
+            run(state, batches[0], step.controls(index, _STEPS, rates))
+        )
+        seconds.append(time.perf_counter() - began)
+    if on_cpu:
+        peak = (_resident("VmHWM") - baseline) // len(local)
+    else:
+        peak = max(device.memory_stats()["peak_bytes_in_use"] for device in local)
+    return peak, statistics.median(seconds[1:])
+
+
+def _main() -> int:
+    print(json.dumps(_run(_Request(**json.loads(sys.argv[1])))))
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(_main)

@@ -1,0 +1,158 @@
+"""Makes rows by compiling the step that training would run."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from ml_collections import ConfigDict
+
+from jaxmem import trees
+from jaxmem.config.load import override, plain
+from jaxmem.engine.gradients import replace
+from jaxmem.engine.step import Step
+from jaxmem.planner import costs
+from jaxmem.planner.breakdown import step_row
+from jaxmem.planner.cache import Cache
+from jaxmem.planner.footprint import compile_traced
+from jaxmem.planner.row import Row
+from jaxmem.planner.targets import Target
+from jaxmem.trainer import AXIS, Batch, Context, Variables
+
+_log = logging.getLogger(__name__)
+
+
+def with_device_batch(config: ConfigDict, target: Target, examples: int) -> ConfigDict:
+    """Returns the config with this many examples on each device."""
+    return override(config, {"input.batch_size": examples * target.count})
+
+
+def batch_unit(config: ConfigDict) -> int:
+    """Returns the number that a device's batch must be a multiple of."""
+    return 1
+
+
+@dataclasses.dataclass
+class Planner:
+    """Plans configs for targets, remembering every compile on disk.
+
+    Attributes:
+        mem_fraction: JAX's share of a GPU, if not the environment's.
+        cache: Where results are remembered.
+        requests: How many compiles were asked for, remembered ones included.
+    """
+
+    mem_fraction: float | None = None
+    cache: Cache = dataclasses.field(default_factory=Cache)
+    requests: int = 0
+
+    def step(self, config: ConfigDict, target: Target) -> Row:
+        """Returns the peak, its parts and the verdict, from one compile."""
+        row = self._remembered(_compile_step, "step", config, target)
+        row.judge(target.capacity(self.mem_fraction))
+        return row
+
+    def loss(self, config: ConfigDict, target: Target) -> Row:
+        """Returns the temporaries of a loss that couples examples and its gradient, alone."""
+        row = self._remembered(_compile_loss, "loss", config, target)
+        row.capacity_bytes = target.capacity(self.mem_fraction)
+        return row
+
+    def everything(self, config: ConfigDict, target: Target) -> Row:
+        """Adds the loss's own share to `step`, and the slope from a second batch size."""
+        row = self.step(config, target)
+        if row.peak_bytes is not None:
+            unit, examples = batch_unit(config), config.input.batch_size // target.count
+            half = examples // 2 // unit * unit
+            other = half if half > unit else examples + max(unit, examples // 2 // unit * unit)
+            set_slope(row, self.step(with_device_batch(config, target, other), target))
+            self.add_loss(row, config, target)
+        return row
+
+    def add_loss(self, row: Row, config: ConfigDict, target: Target) -> None:
+        """Fills in the loss's own share, where the trainer's loss can stand alone."""
+        loss = self.loss(config, target)
+        row.loss_bytes, row.loss_peak_bytes = loss.loss_bytes, loss.loss_peak_bytes
+
+    def _remembered(
+        self, compute: Callable[[Step, Target], Row], what: str, config: ConfigDict, target: Target
+    ) -> Row:
+        self.requests += 1
+        key = what, plain(config), str(target), target.kind
+        if (found := self.cache.get(key)) is not None:
+            return Row(**found)
+        batch, began = config.input.batch_size, time.perf_counter()
+        _log.info("Compiling the %s for %s, batch %s ...", what, target, f"{batch:,}")
+        row = compute(Step(config, target.devices()), target)
+        _log.info("  took %.1f s", time.perf_counter() - began)
+        if row.peak_bytes or not row.error:  # Other refusals may be the installation's fault.
+            self.cache.put(key, dataclasses.asdict(row))
+        return row
+
+
+def set_slope(row: Row, other: Row) -> None:
+    """Splits the peak into a fixed cost and a cost per example, along the line to `other`."""
+    if row.peak_bytes and other.peak_bytes and row.batch_size and other.batch_size:
+        examples = row.batch_size // row.devices
+        run = examples - other.batch_size // other.devices
+        row.bytes_per_example = round((row.peak_bytes - other.peak_bytes) / run)
+        row.fixed_bytes = row.peak_bytes - examples * row.bytes_per_example
+
+
+def _compile_step(step: Step, target: Target) -> Row:
+    traced = step.trace()
+    compiled, footprint = compile_traced(traced)
+    row = step_row(step, footprint, target.name)
+    costs.add_to(row, traced, compiled)
+    return row
+
+
+def _compile_loss(step: Step, target: Target) -> Row:
+    row = Row(target.name, target.count, step.config.input.batch_size)
+    if not step.trainer.couples_examples:
+        row.notes.append("This trainer's loss does not couple examples, so it has no plan alone.")
+        return row
+    traced = _trace_loss(step)
+    compiled, footprint = compile_traced(traced)
+    row.loss_bytes, row.error = footprint.temporaries, footprint.refusal
+    if step.mesh.devices[0].platform == "tpu":
+        row.loss_peak_bytes = footprint.compiler_peak or footprint.peak
+    costs.add_to(row, traced, compiled)
+    return row
+
+
+def _trace_loss(step: Step) -> Any:
+    """Traces the trainer's loss, and its gradient for the outputs and the scalar parameters."""
+    trainer, split = step.trainer, NamedSharding(step.mesh, P(AXIS))
+
+    def mapped(f: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+        return jax.shard_map(
+            f, mesh=step.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
+
+    def forward(variables: Variables, batch: Batch) -> Any:
+        keys = jax.random.split(jax.random.key(0), len(jax.tree.leaves(batch)[0]))
+        return trainer.forward(variables, step.pipeline.device(batch), Context(keys, AXIS))
+
+    def gradient(variables: Variables, outputs: Any, batch: Batch) -> Any:
+        def objective(outputs: Any, scalars: Any) -> Any:
+            whole = variables._replace(params=replace(variables.params, scalars))
+            loss = trainer.loss(whole, outputs, step.pipeline.device(batch), Context(None, AXIS))
+            return loss.value.total, loss
+
+        scalars = {k: x for k, x in trees.flatten(variables.params).items() if x.size == 1}
+        (by_output, by_scalar), loss = jax.grad(objective, (0, 1), has_aux=True)(outputs, scalars)
+        return by_output, jax.lax.psum(jax.tree.map(jnp.float32, (by_scalar, loss)), AXIS)
+
+    variables = step.state.variables
+    outputs = jax.eval_shape(mapped(forward, (P(), P(AXIS)), P(AXIS)), variables, step.batch)
+    outputs = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=split), outputs
+    )
+    jitted = jax.jit(mapped(gradient, (P(), P(AXIS), P(AXIS)), (P(AXIS), P())))
+    return jitted.trace(variables, outputs, step.batch)

@@ -1,0 +1,58 @@
+"""One answer of the planner."""
+
+import dataclasses
+from typing import Any
+
+FORMAT = 1
+MARGIN = 0.05
+"""The share of the capacity that `fits` leaves free, for what the compiler does not see."""
+
+PARTS = {  # Whether a part is exact, from array shapes, or derived from the compiler's total.
+    "weights": "exact",
+    "optimizer_state": "exact",
+    "ema_and_frozen": "exact",
+    "input_batches": "exact",
+    "gradients": "derived",
+    "activations_and_temporaries": "derived",
+}
+
+
+@dataclasses.dataclass
+class Row:
+    """A plan for one target and one choice of settings. Sizes are per device, and None if unknown.
+
+    Every figure is compiled, except those whose names begin with `measured`. `docs/planning.md`
+    describes the fields.
+    """
+
+    target: str
+    devices: int
+    batch_size: int | None = None
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    peak_bytes: int | None = None
+    parts: dict[str, int] | None = None
+    fixed_bytes: int | None = None
+    bytes_per_example: int | None = None
+    loss_bytes: int | None = None
+    loss_peak_bytes: int | None = None
+    capacity_bytes: int | None = None
+    fits: bool | None = None
+    flops: int | None = None
+    collective_count: int | None = None
+    collective_bytes: int | None = None
+    measured_bytes: int | None = None
+    measured_step_seconds: float | None = None
+    answer: bool = False
+    notes: list[str] = dataclasses.field(default_factory=list)
+    error: str | None = None
+
+    @property
+    def limit(self) -> int:
+        """The largest peak that fits."""
+        assert self.capacity_bytes is not None
+        return int(self.capacity_bytes * (1 - MARGIN))
+
+    def judge(self, capacity: int) -> None:
+        """Sets the capacity and the verdict. What the compiler refuses does not fit."""
+        self.capacity_bytes = capacity
+        self.fits = not self.error and self.peak_bytes is not None and self.peak_bytes <= self.limit
