@@ -109,6 +109,11 @@ def test_bfloat16_accumulates_in_float32(kind, collective):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_the_default_tile(kind):
+    check(kind, "inside_vma", 2, 601)
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_nearly_solved_batch_keeps_its_precision(kind):
     check(kind, "inside", 2, 8, t=30.0, noise=0.1, width=64)
 

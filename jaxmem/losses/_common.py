@@ -12,7 +12,6 @@ from jaxmem.errors import UserError, unknown
 from jaxmem.losses._sweep import LOWEST, Layout, Pairs, Total, vary, varying_axes
 
 Result = Float[Array, ""] | tuple[Float[Array, ""], dict[str, Float[Array, ""]]]
-DEFAULT_TILE = 1024
 RIVAL = Total(add=jnp.maximum)
 _COLLECTIVES = ("ppermute", "psum", "all_gather")
 _TIE = 1e-6
@@ -46,7 +45,7 @@ def prepare(
             raise UserError(f"{name} must be one number, but its shape is {jnp.shape(value)}.")
         arrays.append(jnp.asarray(value, jnp.float32).reshape(()))
     axes = varying_axes(*arrays, *([] if axis_name is None else [lax.axis_index(axis_name)]))
-    return Layout(axis_name, collective, tile or DEFAULT_TILE), [vary(x, axes) for x in arrays]
+    return Layout(axis_name, collective, tile), [vary(x, axes) for x in arrays]
 
 
 def cosines(

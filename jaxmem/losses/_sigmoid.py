@@ -37,7 +37,7 @@ def sigmoid_loss(
         axis_name: The axis that splits the batch into equal shards, if any.
         collective: `ppermute`, `psum`, or `all_gather`, which holds all texts at once.
         backward: `fused`, or `autodiff`, the textbook form whose memory grows with the devices.
-        tile: The largest side of a tile of logits. `autodiff` ignores it.
+        tile: The largest side of a tile of logits; None suits the backend. `autodiff` ignores it.
         with_stats: Also return the mean `positive_logit`, the mean `negative_logit`, and as
             `accuracy` the share of images whose own text scores strictly highest.
     """

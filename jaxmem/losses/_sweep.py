@@ -15,6 +15,7 @@ from jax import lax
 
 LOWEST = -1e30
 """Stands for minus infinity, without the NaN of its differences."""
+_CPU_TILE, _ACCELERATOR_TILE = 512, 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Layout:
 
     axis_name: Any
     collective: str
-    tile: int
+    tile: int | None
 
     @property
     def devices(self) -> int:
@@ -105,7 +106,7 @@ def sweep(
     by_row = tuple(total.empty(n, rows[0]) for total in row_totals)
     empty = column_total.empty(n, rows[0])
 
-    def block(columns: Arrays, offset: Any, by_row: Arrays, by_column: jax.Array) -> Any:
+    def tiled(side: int, columns: Arrays, offset: Any, by_row: Arrays, by_column: jax.Array) -> Any:
         def tile(index: jax.Array, carry: Any) -> Any:
             by_row, by_column = carry
             across, down = divmod(index, row_tiles.count)
@@ -116,8 +117,16 @@ def sweep(
             by_row = tuple(map(r.add, row_totals, by_row, for_rows))
             return by_row, c.add(column_total, by_column, for_columns)
 
-        row_tiles, column_tiles = _Tiles(n, layout.tile), _Tiles(len(by_column), layout.tile)
+        row_tiles, column_tiles = _Tiles(n, side), _Tiles(len(by_column), side)
         return lax.fori_loop(0, row_tiles.count * column_tiles.count, tile, (by_row, by_column))
+
+    def block(*args: Any) -> Any:
+        if layout.tile or n * devices <= _CPU_TILE:
+            return tiled(layout.tile or _CPU_TILE, *args)
+        # Chosen when the program is lowered, so that a plan gets its target's tile.
+        return lax.platform_dependent(
+            cpu=lambda: tiled(_CPU_TILE, *args), default=lambda: tiled(_ACCELERATOR_TILE, *args)
+        )
 
     def ring_hop(hop: jax.Array, carry: Any) -> Any:
         visiting, by_row, by_column = carry

@@ -40,6 +40,8 @@ def probe(plan: Callable[[int], Row], start: int) -> dict[int, Row]:
         low, high = _bracket(rows)
         last = len(rows) == COMPILES - 1
         size = int(_crossing(rows) * (1 - _CLOSE * (1 if last else 0.4)))
+        if len(rows) == 1 and low:  # A batch that is too large shows the slope; a tiny one may not.
+            size = max(2 * size, 64)
         size = int(min(max(size, low + 1), high - 1))
         rows[size] = plan(size)
     return rows
@@ -59,11 +61,14 @@ def _settled(rows: dict[int, Row]) -> bool:
 
 
 def _crossing(rows: dict[int, Row]) -> float:
-    """Estimates the size whose peak is the limit, from the two peaks nearest to it."""
+    """Estimates the size whose peak is the limit, along a line through two known peaks."""
     low, high = _bracket(rows)
     limit = next(iter(rows.values())).limit
     peaks = {size: row.peak_bytes for size, row in rows.items() if row.peak_bytes}
     line = sorted(peaks.items(), key=lambda point: abs(point[1] - limit))[:2]
+    if any(abs(peak - limit) > 0.05 * limit for _, peak in line):
+        # The optimizer sets the peak of small batches, so the largest show the slope best.
+        line = sorted(peaks.items())[-2:]
     if len(line) == 1:  # With no examples, about the state and its gradients would remain.
         parts = rows[line[0][0]].parts or {}
         varying = parts.get("input_batches", 0) + parts.get("activations_and_temporaries", 0)
@@ -75,5 +80,5 @@ def _crossing(rows: dict[int, Row]) -> float:
             return min(crossing, 1000 * max(rows))
     # The line does not rise, or the compiler gave no size.
     if high == float("inf"):
-        return 8 * low
+        return 32 * low
     return (low * high) ** 0.5 if low else high / 8

@@ -1,0 +1,75 @@
+"""The promise of flat memory, from the compilers."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
+from planning import MIB, by_settings, plan, spread
+
+from jaxmem.losses import sigmoid_loss, softmax_loss
+
+LOSS = "configs/siglip_b16.py", "--only=loss"
+FLAT_VARIANTS = "--vary=loss.kind=sigmoid,softmax", "--vary=loss.collective=ppermute,psum"
+
+
+@pytest.mark.slow
+def test_fused_losses_are_flat_on_cpu():
+    flags = *LOSS, *FLAT_VARIANTS, "--config.dtype=float32"
+    sizes = by_settings(plan(*flags, "--target=cpu:2,128", "--per_device_batch=1024"), "loss_bytes")
+    tenfold = by_settings(plan(*flags, "--target=cpu:2", "--per_device_batch=10240"), "loss_bytes")
+    assert len(sizes) == 4
+    for variant, values in sizes.items():
+        assert max(values) <= 24 * MIB, variant
+        assert spread(values) <= 0.02, variant
+        assert tenfold[variant][0] <= 10.5 * values[0], variant
+
+
+@pytest.mark.slow
+def test_autodiff_grows_with_the_devices():
+    rows = plan(
+        *LOSS,
+        "--target=cpu:2,16",
+        "--per_device_batch=1024",
+        "--config.loss.backward=autodiff",
+        "--vary=loss.collective=ppermute,psum,all_gather",
+    )
+    assert len(rows) == 6
+    for few, many in by_settings(rows, "loss_bytes").values():
+        assert many > 4 * few
+
+
+@pytest.mark.compiler
+def test_fused_losses_are_flat_on_h100():
+    rows = plan(*LOSS, *FLAT_VARIANTS, "--target=h100:8,256", "--per_device_batch=4096")
+    assert len(rows) == 8
+    for values in by_settings(rows, "loss_bytes").values():
+        assert 12 * MIB < max(values) <= 64 * MIB
+        assert spread(values) <= 0.02
+
+
+@pytest.mark.compiler
+def test_fused_losses_are_flat_on_tpu():
+    rows = plan(*LOSS, *FLAT_VARIANTS, "--target=tpu-v5e:8,256", "--per_device_batch=4096")
+    assert len(rows) == 8
+    for few, many in by_settings(rows, "loss_peak_bytes").values():
+        assert many <= 1.02 * few
+
+
+@pytest.mark.parametrize("collective", ["ppermute", "psum"])
+@pytest.mark.parametrize("loss", [sigmoid_loss, softmax_loss])
+def test_the_program_does_not_lengthen_with_the_devices(loss, collective):
+    """This is what keeps the compile time flat."""
+
+    def operations(devices):
+        def local(x, y):
+            scalars = (10.0, -10.0) if loss is sigmoid_loss else (10.0,)
+            return loss(x, y, *scalars, axis_name="data", collective=collective)
+
+        mesh = AbstractMesh((devices,), ("data",))
+        mapped = jax.shard_map(local, mesh=mesh, in_specs=P("data"), out_specs=P())
+        z = jax.ShapeDtypeStruct((1024 * devices, 4), jnp.float32)
+        traced = jax.jit(jax.grad(mapped, (0, 1))).trace(z, z)
+        return traced.lower(lowering_platforms=("cpu",)).as_text().count("stablehlo.")
+
+    assert operations(2) == operations(128) > 20

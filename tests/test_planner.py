@@ -1,0 +1,243 @@
+import json
+import math
+import re
+import shutil
+
+import jax
+import jax.numpy as jnp
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from planning import GIB, MIB, plan
+from support import DIGITS, ROOT, TINY, TOY, flags, make_mesh, read_metrics, tiny_config
+
+from jaxmem import plan as plan_command
+from jaxmem import train as train_command
+from jaxmem.config import load_config
+from jaxmem.engine import loop, memory
+from jaxmem.errors import UserError
+from jaxmem.planner import Row, max_batch, plan_function, planning, target_mesh, targets
+from jaxmem.planner.footprint import _refusal
+from jaxmem.planner.planning import Planner
+from jaxmem.planner.targets import Target
+
+SMALL_CONFIGS = {"contrastive": tiny_config}
+"""One for each shipped trainer."""
+
+
+@pytest.fixture(autouse=True)
+def _empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def no_compiles(monkeypatch):
+    monkeypatch.setattr(planning, "compile_traced", lambda *_: pytest.fail("It compiled."))
+
+
+def rows_of(tmp_path, config, *more, status=0):
+    out = tmp_path / "plan.json"
+    assert plan_command.main([f"--config={config}", f"--json={out}", *more]) == status
+    return json.loads(out.read_text())["rows"]
+
+
+def test_every_trainer_has_a_small_config():
+    assert {path.stem for path in (ROOT / "trainers").glob("[!_]*.py")} == set(SMALL_CONFIGS)
+
+
+@pytest.mark.parametrize("trainer", SMALL_CONFIGS)
+def test_the_planned_program_is_the_trained_program(trainer, tmp_path, monkeypatch):
+    programs = []
+
+    def record(traced, **_):
+        programs.append(traced.lower().as_text())
+        raise InterruptedError
+
+    monkeypatch.setattr(planning, "compile_traced", record)
+    monkeypatch.setattr(memory, "compile_traced", record)
+    with pytest.raises(InterruptedError):
+        Planner().step(SMALL_CONFIGS[trainer](), Target("cpu", 4))
+    with pytest.raises(InterruptedError):
+        loop.train(SMALL_CONFIGS[trainer](), jax.devices()[:4], str(tmp_path))
+    planned, trained = programs
+    assert "all_reduce" in planned
+    assert planned == trained
+
+
+def test_parts_are_the_arrays_and_sum_to_the_peak():
+    frozen_text = {"schedule": [("txt/.*", None), (".*", {})], "prefetch_to_device": 2}
+    row = Planner().step(tiny_config(frozen_text), Target("cpu", 2))
+    block = 2 * 16 + 4 * (8 * 8 + 8) + (8 * 16 + 16) + (16 * 8 + 8)
+    image = (8 * 8 * 3 * 8 + 8) + 3 * 8 + block + 16
+    text = 16 * 8 + 4 * 8 + block + 16 + (8 * 8 + 8)
+    assert row.parts["weights"] == row.parts["gradients"] == 4 * (image + 2)
+    assert row.parts["optimizer_state"] == 2 * 4 * (image + 2) + 2 * 4  # And two step counters.
+    assert row.parts["ema_and_frozen"] == 4 * text
+    assert row.parts["input_batches"] == 3 * 8 * (8 * 24 * 3 + 4 * 4)
+    assert min(row.parts.values()) > 0
+    assert sum(row.parts.values()) == row.peak_bytes
+
+
+def test_a_sweep_of_a_users_trainer(tmp_path, capsys):
+    report = tmp_path / "plan.html"
+    sweep = "--target=cpu:2,5", "--vary=spmd=shard_map,pmap", f"--report={report}"
+    rows = rows_of(tmp_path, TOY, *sweep, "--config.input.batch_size=64")
+    assert [(row["settings"]["spmd"], row["devices"], row["fits"]) for row in rows] == [
+        ("shard_map", 2, True),
+        ("shard_map", 5, None),
+        ("pmap", 2, True),
+        ("pmap", 5, None),
+    ]
+    assert "Use 60 or 65" in rows[1]["error"]
+    assert rows[0]["peak_bytes"] == rows[0]["fixed_bytes"] + 32 * rows[0]["bytes_per_example"]
+    assert rows[0]["loss_bytes"] is None
+    assert "compiled" in capsys.readouterr().out
+    assert "pmap" in report.read_text()
+
+
+def test_the_slope_predicts_another_batch(tmp_path):
+    small, large = (
+        rows_of(tmp_path, TOY, "--target=cpu:2", f"--per_device_batch={n}")[0] for n in (256, 8192)
+    )
+    predicted = small["fixed_bytes"] + 8192 * small["bytes_per_example"]
+    assert predicted == pytest.approx(large["peak_bytes"], rel=0.1)
+
+
+def test_only_loss_leaves_the_whole_step_null(tmp_path):
+    (row,) = rows_of(tmp_path, DIGITS, *flags(TINY), "--only=loss")
+    assert (row["target"], row["devices"], row["batch_size"]) == ("local", 4, 16)
+    assert row["peak_bytes"] is row["parts"] is row["fits"] is row["measured_bytes"] is None
+    assert row["loss_bytes"] > 0
+
+
+def test_asking_again_compiles_nothing_until_the_trainer_changes(tmp_path, monkeypatch):
+    trainer = shutil.copy(TOY, tmp_path / "mine.py")
+    config, target = load_config(TOY, {"trainer": str(trainer)}), Target("cpu", 2)
+    first = Planner().step(config, target)
+    monkeypatch.setattr(planning, "compile_traced", lambda *_: 1 / 0)
+    assert Planner().step(config, target) == first
+    trainer.write_text(trainer.read_text() + "\n# Edited.\n")
+    with pytest.raises(ZeroDivisionError):
+        Planner().step(config, target)
+
+
+@settings(max_examples=200)
+@given(
+    fixed=st.floats(0.01, 0.7),
+    largest=st.integers(1, 100_000),
+    start=st.sampled_from([1, 32, 256, 4096, 32768]),
+    plateau=st.floats(1.0, 1.2),
+)
+def test_the_search_finds_the_limit(fixed, largest, start, plateau):
+    """Peaks are affine, but at small batches only the input grows: the optimizer sets the rest."""
+    limit = Row("cpu", 1, capacity_bytes=16 * GIB).limit
+    slope = (1 - fixed) * limit / (largest + 0.5)
+
+    def compile_(size):
+        peak = int(max(fixed * limit * plateau + 0.02 * slope * size, fixed * limit + slope * size))
+        row = Row("cpu", 1, peak_bytes=peak)
+        row.parts = {"activations_and_temporaries": peak - int(0.8 * fixed * limit)}
+        row.judge(16 * GIB)
+        return row
+
+    rows = max_batch.probe(compile_, start)
+    assert len(rows) <= 5
+    assert 0.97 * largest <= max(size for size, row in rows.items() if row.fits) <= largest
+
+
+def test_max_batch_is_confirmed_by_the_compiler(tmp_path, monkeypatch):
+    monkeypatch.setattr(targets, "capacity_of", lambda _: 4 * MIB)
+    rows = rows_of(tmp_path, TOY, "--target=cpu:2", "--max_batch")
+    (answer,) = [row for row in rows if row["answer"]]
+    assert len(rows) <= 5
+    assert answer["fits"]
+    more = math.ceil(answer["batch_size"] / 2 * 1.03)
+    assert not rows_of(tmp_path, TOY, "--target=cpu:2", f"--per_device_batch={more}")[0]["fits"]
+
+
+def test_max_batch_exits_1_when_nothing_fits(tmp_path, monkeypatch):
+    monkeypatch.setattr(targets, "capacity_of", lambda _: 16)
+    rows = rows_of(tmp_path, TOY, "--target=cpu:2", "--max_batch", status=1)
+    assert rows
+    assert not any(row["answer"] or row["fits"] for row in rows)
+
+
+def test_training_stops_if_the_step_cannot_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "capacity_of", lambda _: 16)
+    argv = [f"--config={TOY}", f"--workdir={tmp_path}", "--config.lr=0.5", "--fake_devices=2"]
+    with pytest.raises(UserError, match=r"jaxmem.plan --config \S+ --config.lr=0.5 --target=cpu:2"):
+        train_command.main(argv)
+    assert not (tmp_path / "metrics.jsonl").exists()
+    assert train_command.main([*argv, "--force"]) == 0
+    assert read_metrics(tmp_path)[-1]["memory/host_bytes"] > 50 * MIB
+
+
+def test_any_function_can_be_planned():
+    mesh = target_mesh("cpu:4")
+    assert mesh == make_mesh(4)
+    x = jax.ShapeDtypeStruct((1024, 256), jnp.float32, sharding=NamedSharding(mesh, P("data")))
+    w = jax.ShapeDtypeStruct((256, 512), jnp.float32)
+    row = plan_function(jnp.matmul, x, w, target="cpu:4")
+    assert row.parts["arguments_and_outputs"] == 4 * (256 * 256 + 256 * 512 + 256 * 512)
+    assert sum(row.parts.values()) == row.peak_bytes
+    assert row.fits
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "RESOURCE_EXHAUSTED: the total memory required (65.25G) exceeds available HBM (15.75G).",
+        "RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm. Used 65.25G of 15.75G hbm.",
+    ],
+)
+def test_a_tpu_overflow_gives_its_size(message):
+    assert _refusal(message).peak == 65.25 * GIB
+
+
+@pytest.mark.usefixtures("no_compiles")
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--target=h10:8", "Did you mean 'h100'.* tpu-v6e"),
+        ("--target=tpu-v5e:12", "Valid counts: 1, 4, 8, 16, 32, 64, 128, 256"),
+        ("--target=cpu:0", "from 1 to"),
+        ("--target=cpu:3", "Use 126 or 129"),
+        ("--vary=loss.colective=psum", "Did you mean 'loss.collective'"),
+        ("--vary=loss.collective=psum,ring", "Valid: ppermute, psum, all_gather"),
+        ("--vary=loss.tile", "KEY=A,B"),
+        ("--mem_fraction=90", "at most 1"),
+        ("--json=no/such/folder.json", "existing folder"),
+    ],
+)
+def test_bad_input(flag, message):
+    with pytest.raises(UserError, match=message):
+        plan_command.main([f"--config={DIGITS}", flag])
+
+
+@pytest.mark.parametrize(("target", "extra"), [("h100:8", "plan-gpu"), ("tpu-v4:8", "plan-tpu")])
+def test_a_missing_compiler_gives_the_command(target, extra, monkeypatch):
+    monkeypatch.setattr(targets, "_version", {"jax": "1.2", "jaxlib": "1.2"}.get)
+    with pytest.raises(UserError, match=re.escape(f'pip install ".[{extra}]"')):
+        targets.parse(target)
+
+
+def test_gpu_capacity_follows_the_allocators_share(monkeypatch):
+    target = Target("a100-80", 8)
+    monkeypatch.delenv("XLA_CLIENT_MEM_FRACTION", raising=False)
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
+    assert target.capacity() == pytest.approx(0.75 * 79.25 * GIB, rel=1e-3)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+    assert target.capacity() == pytest.approx(0.9 * 79.25 * GIB, rel=1e-3)
+    assert target.capacity(0.5) == pytest.approx(0.5 * 79.25 * GIB, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_the_plan_is_within_10_percent_of_a_measured_run():
+    model = "configs/siglip_b16.py:variant=Ti/16", "--config.dtype=float32"
+    shallow = "--config.model.image.depth=2", "--config.model.text.depth=2"
+    (row,) = plan(*model, *shallow, "--target=cpu:1", "--per_device_batch=160", "--measure")
+    assert row["peak_bytes"] > GIB
+    assert row["peak_bytes"] == pytest.approx(row["measured_bytes"], rel=0.1)
+    assert row["measured_step_seconds"] > 0

@@ -1,0 +1,85 @@
+"""The GPU and TPU compilers, with no device attached."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+from planning import GIB, plan
+from support import DIGITS, TINY, TOY, flags
+
+from jaxmem.planner import plan_function, targets
+
+pytestmark = pytest.mark.compiler
+ACCELERATORS = [name for name in targets.NAMES if name not in ("local", "cpu")]
+
+REFUSE_NETWORK = r"""
+#include <errno.h>
+#include <netdb.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+static void note(void) { fclose(fopen(getenv("NETWORK_LOG"), "a")); }
+int connect(int fd, const struct sockaddr *to, socklen_t size) {
+  if (to->sa_family == AF_INET || to->sa_family == AF_INET6) note();
+  errno = ECONNREFUSED;
+  return -1;
+}
+int getaddrinfo(const char *n, const char *s, const struct addrinfo *h, struct addrinfo **r) {
+  note();
+  return EAI_FAIL;
+}
+"""
+
+
+def test_every_target_compiles_a_step_for_256_devices():
+    wanted = [f"--target={name}:256" for name in ACCELERATORS]
+    rows = plan(TOY, *wanted, "--per_device_batch=8")
+    assert [(row["target"], row["devices"], row["fits"]) for row in rows] == [
+        (name, 256, True) for name in ACCELERATORS
+    ]
+
+
+@pytest.mark.parametrize("name", ACCELERATORS)
+def test_counts_give_that_many_devices_of_that_kind(name):
+    for count in [n for n in targets.valid_counts(name) if n <= 256]:
+        target = targets.Target(name, count)
+        assert len(target.devices()) == count
+        assert target.devices()[0].device_kind == target.kind
+
+
+@pytest.mark.parametrize("name", [name for name in ACCELERATORS if name.startswith("tpu")])
+def test_a_tpu_overflow_is_an_answer(name):
+    blocks = [jax.ShapeDtypeStruct((2**15, 2**15), jnp.float32)] * 16
+    row = plan_function(lambda xs: [jnp.sin(x) for x in xs], blocks, target=name)
+    assert row.fits is False
+    assert row.peak_bytes == pytest.approx(128 * GIB, rel=0.02)
+    assert f"{row.capacity_bytes / GIB:.2f}G" in row.error
+
+
+def test_rows_that_do_not_fit_do_not_end_the_sweep():
+    sizes = f"--vary=input.batch_size={2**24},64"
+    rows = plan(DIGITS, *flags(TINY), "--config.loss.tile=0", "--target=l4:1", sizes)
+    assert [row["fits"] for row in rows] == [False, True]
+
+
+def test_planning_opens_no_network_connection(tmp_path):
+    """A preloaded library refuses and notes every attempt, those of native code included."""
+    library, log = tmp_path / "refuse.so", tmp_path / "attempts"
+    compiler = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
+    subprocess.run(compiler, input=REFUSE_NETWORK, text=True, check=True)
+    environment = {
+        "LD_PRELOAD": str(library),
+        "NETWORK_LOG": str(log),
+        "XDG_CACHE_HOME": str(tmp_path),
+    }
+
+    rows = plan(TOY, "--target=h100:8", "--target=tpu-v5e:8", environment=environment)
+    assert [row["fits"] for row in rows] == [True, True]
+    assert not log.exists()
+
+    attempt = "import socket; socket.socket().connect_ex(('127.0.0.1', 9))"
+    subprocess.run([sys.executable, "-c", attempt], env=os.environ | environment, check=True)
+    assert log.exists()
