@@ -1,6 +1,7 @@
 """The error that stands for a user's mistake, and help with wording it."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 
@@ -15,3 +16,10 @@ def unknown(what: str, given: object, valid: Iterable[object]) -> UserError:
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     listing = f" Valid: {', '.join(names)}." if 0 < len(names) <= 40 else ""
     return UserError(f"Unknown {what} {given!r}.{hint}{listing}")
+
+
+def in_file(file: str, error: Exception) -> UserError:
+    """Returns the error for an exception that a user's Python file raised, with its line."""
+    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+    where = f"{file}, line {lines[-1]}" if lines else file
+    return UserError(f"{where}: {type(error).__name__}: {error}")

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from jaxmem.errors import UserError, unknown
+from jaxmem.errors import UserError, in_file, unknown
 
 
 def _shipped(kind: str) -> dict[str, Path]:
@@ -45,8 +45,13 @@ def _load(file: Path, function: str) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
-    except (SyntaxError, ImportError) as error:
-        raise UserError(f"Cannot load {file}: {error}") from error
+    except Exception as error:
+        if isinstance(error, ImportError) and str(error.name).startswith("big_vision"):
+            raise UserError(
+                f"{file} imports big_vision. Take parse_arg from jaxmem.config instead, "
+                "and write out whatever else it imports."
+            ) from error
+        raise in_file(str(file), error) from error
     if not callable(getattr(module, function, None)):
         raise UserError(f"{file} must define {function}().")
     return module

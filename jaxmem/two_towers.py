@@ -57,15 +57,19 @@ def towers(model: ConfigDict, compute: Compute) -> tuple[ImageTower, TextTower]:
     """Returns the towers of `config.model`."""
     clip = model.form == "clip"
     image, text = (_transformer(model, name, compute) for name in ("image", "text"))
-    patch = model.image.patch_size or model.image.variant.partition("/")[2]
-    if isinstance(patch, str) and not patch.isdigit():
-        raise UserError(
-            f"model.image.variant={model.image.variant!r} needs a patch size, as in B/16."
-        )
-    patch_size = pair("model.image.patch_size", int(patch) if isinstance(patch, str) else patch)
+    patch_size = _patch_size(model.image)
     if any(p > side for p, side in zip(patch_size, resolution(model), strict=True)):
-        raise UserError(f"Patches of {patch_size} do not fit model.image.res={resolution(model)}.")
-    out = (None, image.width) if model.out_dim is None else model.out_dim
+        raise UserError(
+            f"Patches of {patch_size} do not fit model.image.res={resolution(model)}. "
+            "Lower model.image.patch_size."
+        )
+    if 0 < model.temperature_max < 1:
+        raise UserError(
+            "model.temperature_max limits the multiplier of the cosine, as CLIP's 100 does. "
+            f"Give at least 1, not {model.temperature_max}, or 0 for no limit."
+        )
+    # CLIP projects both towers to the text width; SigLIP projects the text to the image width.
+    out = _or_default(model.out_dim, text.width if clip else (None, image.width))
     out = out if isinstance(out, list | tuple) and len(out) == 2 else (out, out)
     image_out, text_out = (checked("model.out_dim", dim, Number(0)) or None for dim in out)
     if (image_out or image.width) != (text_out or text.width):
@@ -81,20 +85,35 @@ def towers(model: ConfigDict, compute: Compute) -> tuple[ImageTower, TextTower]:
     )
 
 
-def _or_default(value: str, default: str) -> str:
-    return default if value == "default" else value
+def _or_default(value: Any, default: Any) -> Any:
+    return default if value in ("default", None) else value
+
+
+def _patch_size(image: ConfigDict) -> tuple[int, int]:
+    if image.patch_size is not None:
+        return pair("model.image.patch_size", image.patch_size)
+    side = image.variant.partition("/")[2]
+    if not side.isdecimal():
+        raise UserError(f"model.image.variant={image.variant!r} needs a patch size, as in B/16.")
+    return pair("The patch size in model.image.variant", int(side))
 
 
 def _transformer(model: ConfigDict, name: str, compute: Compute) -> Transformer:
     tower, clip = model[name], model.form == "clip"
     variant = tower.variant.partition("/")[0]
-    if variant not in VARIANTS:
+    given = [tower[key] for key in _SIZES]
+    if variant not in VARIANTS and (variant or not all(given)):
         raise unknown(f"model.{name}.variant", variant, VARIANTS)
     width, depth, mlp_dim, heads = (
-        tower[key] or size for key, size in zip(_SIZES, VARIANTS[variant], strict=True)
+        size or default for size, default in zip(given, VARIANTS.get(variant, given), strict=True)
     )
     if width % heads:
-        raise UserError(f"model.{name}.num_heads={heads} must divide the width, {width}.")
+        nearest = min(
+            (n for n in range(1, width + 1) if not width % n), key=lambda n: abs(n - heads)
+        )
+        raise UserError(
+            f"model.{name}.num_heads={heads} must divide the width, {width}. Use {nearest}."
+        )
     return Transformer(
         width,
         depth,

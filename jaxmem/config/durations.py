@@ -10,6 +10,8 @@ from jaxmem.errors import UserError
 
 UNITS = ("steps", "examples", "epochs", "percent")
 RUN_DURATIONS = ("total", "ckpt", "keep_ckpt", "log_training")
+SCHEDULE_DURATIONS = ("warmup", "cooldown", "timescale")
+EVAL_DURATIONS = ("log",)
 
 
 def spellings(*names: str) -> list[str]:
@@ -20,7 +22,10 @@ def spellings(*names: str) -> list[str]:
 def rivals(key: str) -> list[str]:
     """Returns every spelling of the duration that `key` gives, if it gives one."""
     name, _, unit = key.rpartition("_")
-    return spellings(name) if name and unit in UNITS else []
+    if key == "timescale" or (name == "timescale" and unit in UNITS):
+        return ["timescale", *spellings("timescale")]
+    known = name in (*RUN_DURATIONS, *SCHEDULE_DURATIONS, *EVAL_DURATIONS)
+    return spellings(name) if known and unit in UNITS else []
 
 
 def check(options: Mapping[str, Any], names: Iterable[str], where: str = "") -> None:
@@ -32,7 +37,10 @@ def check(options: Mapping[str, Any], names: Iterable[str], where: str = "") -> 
         for key in given:
             checked(where + key, options[key], Number(0 if key.endswith("_steps") else 0.0))
             if key.endswith("_percent") and options[key] > 1:
-                raise UserError(f"{where}{key} is a fraction: write {options[key] / 100:g}.")
+                raise UserError(
+                    f"{where}{key} is a fraction of the run, from 0 to 1. "
+                    f"For {options[key]:g}%, write {options[key] / 100:g}."
+                )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """From a config file and overrides to a complete, checked, locked config."""
 
 import copy
+import functools
 import inspect
-import traceback
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxmem import plugins, trees
 from jaxmem.config import durations, ported
 from jaxmem.config.defaults import default_values, schema
 from jaxmem.config.values import checked, from_text
-from jaxmem.errors import UserError, unknown
+from jaxmem.errors import UserError, in_file, unknown
 
 
 def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
@@ -24,22 +25,37 @@ def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Config
     """
     head, colon, arg = spec.partition(".py:")
     path = f"{head}.py" if colon else spec
-    get_config = plugins.config_module(path).get_config
-    takes_arg = bool(inspect.signature(get_config).parameters)
-    if arg and not takes_arg:
+    module = plugins.config_module(path)
+    get_config = module.get_config
+    parameters = inspect.signature(get_config).parameters.values()
+    if arg and not parameters:
         raise UserError(f"{path} takes no arguments, but got {arg!r}. Use --config.KEY=VALUE.")
     try:
-        values = get_config(arg or None) if takes_arg else get_config()
+        needs_arg = any(p.default is p.empty for p in parameters)
+        values = get_config(arg) if arg or needs_arg else get_config()
     except UserError:
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f.lineno for f in frames if f.filename == get_config.__code__.co_filename]
-        where = f"{path}, line {lines[-1]}" if lines else path
-        raise UserError(f"{where}: {type(error).__name__}: {error}") from error
+        raise in_file(str(module.__file__), error) from error
     if not isinstance(values, ConfigDict | Mapping):
         raise UserError(f"get_config() in {path} must return a ConfigDict, not {values!r}.")
+    if overrides and isinstance(values, ConfigDict):
+        values = _with_references_updated(values, overrides)
     return override(values, overrides or {})
+
+
+def _with_references_updated(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
+    """Sets the overridden numbers and texts, so that fields made with `get_ref` follow them."""
+    old, new = (trees.flatten(plain(x), ".") for x in (config, override(config, overrides)))
+    config = copy.deepcopy(config)
+    for key in overrides:
+        if key in old and isinstance(new.get(key), int | float | str):
+            *parents, leaf = key.split(".")
+            node = functools.reduce(operator.getitem, parents, config)
+            if isinstance(node, ConfigDict):
+                with node.ignore_type():
+                    node[leaf] = new[key]
+    return config
 
 
 def override(config: Any, overrides: Mapping[str, Any]) -> ConfigDict:
@@ -50,6 +66,7 @@ def override(config: Any, overrides: Mapping[str, Any]) -> ConfigDict:
     keys |= dict.fromkeys(durations.spellings(*durations.RUN_DURATIONS))
     if not declared:  # The trainer's own keys are then whatever the config file has.
         keys = _with_extra(keys, values)
+    _check_eval_names(values.get("evals"), overrides)
     for key, value in overrides.items():
         _assign(values, keys, key, value)
     values = _complete(values, keys, keys)
@@ -75,8 +92,27 @@ def _with_extra(keys: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str,
     return {**values, **keys, **{key: _with_extra(keys[key], values[key]) for key in sections}}
 
 
+def _check_eval_names(evals: Any, overrides: Mapping[str, Any]) -> None:
+    """An override may add an evaluator only with its type, so that a misspelt name is noticed."""
+    known = evals if isinstance(evals, Mapping) else {}
+    for key in overrides:
+        section, name, *_ = [*key.split("."), ""]
+        if section != "evals" or not name or name in known:
+            continue
+        whole = overrides.get("evals", overrides.get(f"evals.{name}"))
+        if str(whole).lower() == "none" and f"evals.{name}.type" not in overrides:
+            raise UserError(
+                f"{unknown('entry of evals', name, known)} To add one, set evals.{name}.type."
+            )
+
+
 def _unknown_key(key: str, keys: Mapping[str, Any]) -> UserError:
-    names = trees.flatten(_with_leaves(keys), ".")
+    if replacement := ported.REPLACEMENTS.get(key.rpartition(".")[2]):
+        return UserError(f"{key} is big_vision's key. Override {replacement} instead.")
+    in_schedule = ["decay_type", *durations.spellings(*durations.SCHEDULE_DURATIONS)]
+    if key in in_schedule:
+        return UserError(f"Unknown config key {key!r}. Did you mean 'schedule.{key}'?")
+    names = [*trees.flatten(_with_leaves(keys), "."), *(k for k in keys if _is_section(keys[k]))]
     same_ending = [name for name in names if name.endswith("." + key.rpartition(".")[2])]
     error = unknown("config key", key, same_ending or names)
     parent, section = key.rpartition(".")[0], keys
@@ -121,7 +157,8 @@ def _children(node: dict[str, Any], part: str, key: str) -> list[dict[str, Any]]
         node[part] = {}
     child = node[part]
     if part == "schedule" and isinstance(child, list | tuple):  # Reaches every rule that trains.
-        return [options for _, options in child if options is not None]
+        rules = [rule for rule in child if isinstance(rule, list | tuple)]
+        return [options for rule in rules for options in rule[1:] if isinstance(options, dict)]
     if not isinstance(child, dict):
         raise UserError(f"Cannot set {key}, because {part} is {child!r}. Set {part} as a whole.")
     return [child]

@@ -6,6 +6,12 @@ from typing import Any
 
 from jaxmem.errors import UserError
 
+REPLACEMENTS = {
+    "scan": "memory.remat",
+    "remat_policy": "memory.remat",
+    "dtype_mm": "dtype",
+    "sharding_strategy": "memory.sharding",
+}
 _REMAT = {
     "nothing_saveable": "full",
     "everything_saveable": "none",
@@ -14,58 +20,108 @@ _REMAT = {
     "dots_with_no_batch_dims_saveable": "dots",
     "checkpoint_dots_with_no_batch_dims": "dots",
 }
+_BY_SAVING = ("none", "dots", "full")
 _ONLY_VALUE = {
     "model_name": "proj.image_text.two_towers",
     "image_model": "vit",
     "text_model": "proj.image_text.text_transformer",
+    "head_zeroinit": False,
+    "posemb": "learn",
+    "rep_size": False,
 }
-_NO_EFFECT = ("init_types", "pp_modules", "shuffle_buffer_size", "cache_raw", "prefetch")
+_NO_EFFECT = (
+    "init_types",
+    "pp_modules",
+    "shuffle_buffer_size",
+    "cache_raw",
+    "prefetch",
+    "num_parallel_calls",
+    "ckpt_timeout",
+    "sharding_rules",
+)
 
 
 def translate(config: dict[str, Any]) -> None:
-    """Replaces big_vision's keys by jaxmem's, in place."""
+    """Replaces big_vision's keys by jaxmem's, in place.
+
+    One memory setting serves the whole model, so where the towers differ the leanest is taken.
+    """
     model = _section(config, "model")
     scopes = [config, model, _section(model, "image"), _section(model, "text")]
-    found: dict[str, set[str]] = {"memory.remat": set(), "dtype": set(), "memory.sharding": set()}
-    for scope in [*scopes, _section(config, "input")]:
-        scan, policy = scope.pop("scan", None), scope.pop("remat_policy", None)
-        if policy is not None and policy not in _REMAT:
+    if remats := [remat for scope in scopes if (remat := _pop_remat(scope))]:
+        config["memory"] = _section(config, "memory") | {"remat": max(remats, key=_BY_SAVING.index)}
+    if sharding := _pop_sharding(config):
+        config["memory"] = _section(config, "memory") | {"sharding": sharding}
+    if dtypes := [dtype for scope in scopes if (dtype := scope.pop("dtype_mm", None))]:
+        if dtypes[0] not in ("float32", "bfloat16") or dtypes.count(dtypes[0]) < len(dtypes):
             raise UserError(
-                f"remat_policy={policy!r} has no equivalent. "
-                "Set memory.remat to none, dots or full."
+                f"dtype_mm={' and '.join(map(str, dtypes))} has no equivalent. "
+                "Remove it, and set dtype to float32 or bfloat16."
             )
-        if scan is not None or policy is not None:  # big_vision rematerialises only under scan.
-            remat = _REMAT[policy or "nothing_saveable"]
-            found["memory.remat"].add("none" if scan is False else remat)
-        if (dtype := scope.pop("dtype_mm", None)) is not None:
-            if dtype not in ("float32", "bfloat16"):
-                raise UserError(
-                    f"dtype_mm={dtype!r} has no equivalent. Set dtype to float32 or bfloat16."
-                )
-            found["dtype"].add(dtype)
-        for key, only in _ONLY_VALUE.items():
-            if (value := scope.pop(key, only)) != only:
-                raise UserError(f"{key}={value!r} has no equivalent. Set trainer to your own file.")
-        for key in _NO_EFFECT:
-            if scope.pop(key, None) is not None:
-                logging.getLogger(__name__).info("big_vision's %s is not needed here.", key)
-    for _, tactic in config.pop("sharding_strategy", ()):
-        if not (match := re.fullmatch(r"(replicate|fsdp)(\(.*\))?", tactic)):
+        config["dtype"] = dtypes[0]
+    if (
+        config.get("trainer", "contrastive") == "contrastive"
+    ):  # Others may have keys of these names.
+        _pop_unneeded([*scopes, _section(config, "input")])
+        if model.get("bias_init", 0) is None:
+            if _section(config, "loss").get("kind") != "softmax":
+                raise UserError("model.bias_init=None needs loss.kind='softmax'. Or give a number.")
+            del model["bias_init"]
+    _pop_shapes(config)
+
+
+def _pop_remat(scope: dict[str, Any]) -> str | None:
+    scan, policy = scope.pop("scan", None), scope.pop("remat_policy", None)
+    if scan is None and policy is None:
+        return None
+    remat = _REMAT.get(str(policy or "nothing_saveable"))
+    if remat is None:
+        raise UserError(
+            f"remat_policy={policy!r} has no equivalent. "
+            "Remove it, and set memory.remat to none, dots or full."
+        )
+    return remat if scan or scan is None else "none"  # big_vision rematerialises only under scan.
+
+
+def _pop_sharding(config: dict[str, Any]) -> str | None:
+    rules, found = config.pop("sharding_strategy", None) or (), set()
+    for rule in rules if isinstance(rules, list | tuple) else [rules]:
+        tactic = rule[-1] if isinstance(rule, list | tuple) and rule else rule
+        if not (match := re.fullmatch(r"(replicate|fsdp)(\(.*\))?", str(tactic))):
             raise UserError(
                 f"sharding_strategy {tactic!r} has no equivalent. "
-                "Set memory.sharding to replicate, optimizer or fsdp."
+                "Remove it, and set memory.sharding to replicate, optimizer or fsdp."
             )
-        found["memory.sharding"].add(match[1])
-    for key, values in found.items():
-        if len(values) > 1:
-            raise UserError(f"One {key} serves the whole model: set it to one of {sorted(values)}.")
-        for value in values:
-            *parent, leaf = key.split(".")
-            (config.setdefault(parent[0], {}) if parent else config)[leaf] = value
-    if shapes := config.pop("init_shapes", None):
-        model = config.setdefault("model", {})
-        model.setdefault("image", {})["res"] = tuple(shapes[0][1:3])
-        model.setdefault("text", {})["max_len"] = shapes[1][1]
+        found.add(match[1])
+    return "fsdp" if "fsdp" in found else next(iter(found), None)
+
+
+def _pop_shapes(config: dict[str, Any]) -> None:
+    match config.pop("init_shapes", None):
+        case [[_, height, width, _], [_, tokens]]:
+            model = config["model"] = _section(config, "model")
+            model["image"] = _section(model, "image") | {"res": (height, width)}
+            model["text"] = _section(model, "text") | {"max_len": tokens}
+        case shapes if shapes:
+            raise UserError(
+                f"init_shapes={shapes!r} has no equivalent. "
+                "Remove it, and set model.image.res and model.text.max_len."
+            )
+
+
+def _pop_unneeded(scopes: list[dict[str, Any]]) -> None:
+    for scope in scopes:
+        for key, only in _ONLY_VALUE.items():
+            if (value := scope.pop(key, None)) not in (only, None):
+                raise UserError(
+                    f"{key}={value!r} has no equivalent. Use {only!r}, "
+                    "or set trainer to your own file."
+                )
+        for key in _NO_EFFECT:
+            if scope.pop(key, None) is not None:
+                logging.getLogger(__name__).debug("big_vision's %s is not needed here.", key)
+        if not scope.get("model_load", True):
+            del scope["model_load"]
 
 
 def _section(parent: dict[str, Any], key: str) -> dict[str, Any]:

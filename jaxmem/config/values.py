@@ -26,14 +26,26 @@ def split_commas(text: str) -> list[str]:
     return parts
 
 
+class _DictCalls(ast.NodeTransformer):
+    """Rewrites `dict(a=1)`, as config files spell it, to the literal `{"a": 1}`."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if getattr(node.func, "id", "") != "dict" or node.args:
+            return node
+        keys: list[ast.expr | None] = [
+            ast.Constant(k.arg) if k.arg else None for k in node.keywords
+        ]
+        return ast.Dict(keys, [self.visit(k.value) for k in node.keywords])
+
+
 def from_text(text: str, spec: Any) -> Any:
-    """Reads a Python literal, unless the key holds text or `text` is no literal."""
+    """Reads a Python literal or `dict(...)`, unless the key holds text or `text` is neither."""
     if isinstance(spec, str | Choice):
         return text
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:
-        return ast.literal_eval(text)
+        return ast.literal_eval(_DictCalls().visit(ast.parse(text.strip(), mode="eval")))
     except (ValueError, SyntaxError, TypeError):
         return text
 
@@ -44,7 +56,8 @@ def checked(key: str, value: Any, spec: Any) -> Any:
         if value not in spec.values:
             raise unknown(f"value of {key}", value, spec.values)
     elif isinstance(spec, Number):
-        value = checked(key, 0 if value is None else value, spec.default)
+        switched_off = value is None and spec.default == 0
+        value = checked(key, 0 if switched_off else value, spec.default)
         if not spec.low <= value < spec.high:
             below = f" and below {spec.high}" if math.isfinite(spec.high) else ""
             raise UserError(f"{key} must be at least {spec.low}{below}, not {value}.")

@@ -13,7 +13,7 @@ from jaxmem.engine.step import Step
 from jaxmem.errors import UserError
 from jaxmem.trainer import Variables
 
-_WHEN = durations.spellings("log")
+_WHEN = durations.spellings(*durations.EVAL_DURATIONS)
 
 
 class Evaluation:
@@ -26,7 +26,7 @@ class Evaluation:
         for name, entry in self._entries.items():
             if not isinstance(entry, dict):
                 raise UserError(f"evals.{name} must be a dict, or None to switch it off.")
-            durations.check(entry, ["log"], f"evals.{name}.")
+            durations.check(entry, durations.EVAL_DURATIONS, f"evals.{name}.")
             options = {key: value for key, value in entry.items() if key not in _WHEN}
             self._evaluators[name] = evaluators.build_evaluator(name, options, config, step.mesh)
 

@@ -30,7 +30,7 @@ class MetricWriter:
                 kept.append(line + "\n")
                 self.latest |= record
         write_atomically(self._path, "".join(kept))
-        self._events = tensorboardX.SummaryWriter(str(workdir), purge_step=start + 1)
+        self._events = tensorboardX.SummaryWriter(str(workdir), purge_step=start + 1, flush_secs=10)
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         """Appends one line. JSON has no NaN, so such a value becomes null."""

@@ -1,5 +1,6 @@
 """big_vision's update: −schedule · (lr · transform(clip(gradient)) + wd · parameter)."""
 
+import inspect
 import logging
 import re
 from collections.abc import Callable, Mapping
@@ -20,6 +21,7 @@ from jaxmem.engine import schedules
 from jaxmem.errors import UserError, unknown
 
 Flat = dict[str, jax.Array]
+_UNSUITED = r".*(learning_rate|schedule|linesearch|polyak|lbfgs)"
 _log = logging.getLogger(__name__)
 
 
@@ -62,14 +64,33 @@ def _transform(name: str, options: Mapping[str, Any]) -> optax.GradientTransform
         "big_vision.sgd": optax.identity,
         "identity": optax.identity,
         "trace": optax.trace,
-        **{key: getattr(optax, key) for key in dir(optax) if key.startswith("scale_by_")},
     }
+    for key in dir(optax):
+        if key.startswith("scale_by_") and not re.fullmatch(_UNSUITED, key):
+            makers[key] = getattr(optax, key)
+    if name in ("adam", "adamw"):
+        raise UserError(
+            f"optax_name={name!r} brings its own learning rate. Use 'scale_by_adam', "
+            "with wd_mode='adamw' for AdamW's decay."
+        )
     if name not in makers:
         raise unknown("value of optax_name", name, makers)
+    accepted = inspect.signature(makers[name]).parameters
+    for key, value in options.items():
+        if key not in accepted:
+            raise unknown(f"key of optax for {name}:", key, accepted)
+        if key in ("b1", "b2"):
+            checked(f"optax.{key}", value, Number(0.9, high=1))
     try:
-        return makers[name](**options)
-    except TypeError as error:
+        transform = makers[name](**options)
+        # Optax looks at most of its options only when it is traced.
+        jax.eval_shape(
+            lambda x: transform.update(x, transform.init(x), x),
+            jax.ShapeDtypeStruct((2, 2), jnp.float32),
+        )
+    except (TypeError, ValueError) as error:
         raise UserError(f"optax={dict(options)} does not suit {name}: {error}") from error
+    return transform
 
 
 def _rules(key: str, rules: Any, names: list[str]) -> list[tuple[str, Any]]:
@@ -88,7 +109,7 @@ def _rules(key: str, rules: Any, names: list[str]) -> list[tuple[str, Any]]:
 
 
 def _factors(key: str, rules: Any, names: list[str], default: float) -> dict[str, float]:
-    rules = [(regex, checked(key, x, Number(0.0))) for regex, x in _rules(key, rules, names)]
+    rules = [(regex, checked(key, x, Number(1.0))) for regex, x in _rules(key, rules, names)]
     return {name: trees.first_match(name, rules, default) for name in names}
 
 
@@ -101,9 +122,8 @@ class Optimizer:
 
     def __init__(self, config: ConfigDict, params: Mapping[str, Any], stacked: str) -> None:
         names, schedule = list(params), plain(config.schedule) or {}
-        rules = _rules(
-            "schedule", [(".*", schedule)] if isinstance(schedule, dict) else schedule, names
-        )
+        listed = schedule if isinstance(schedule, list | tuple) else [(".*", schedule)]
+        rules = _rules("schedule", listed, names)
         self._schedules = [options for _, options in rules]
         self._wd_schedule = plain(config.wd_schedule)
         for options in self._schedules:

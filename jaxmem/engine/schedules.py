@@ -11,7 +11,6 @@ from jaxmem.config.defaults import Number
 from jaxmem.config.values import checked
 from jaxmem.errors import UserError, unknown
 
-_DURATIONS = ("warmup", "cooldown", "timescale")
 _DECAYS = ("stair", "linear", "polynomial", "cosine", "rsqrt")
 _NUMBERS = ("mult", "end", "linear_end", "power", "timescale", "warmup_start")
 _KEYS = ("decay_type", "steps", "mults", "scale_with_batchsize", *_NUMBERS)
@@ -23,22 +22,30 @@ def check(options: Any, where: str) -> None:
         raise UserError(
             f"{where} must be a dict such as dict(decay_type='cosine'), not {options!r}."
         )
-    valid = [*_KEYS, *durations.spellings(*_DURATIONS)]
+    valid = [*_KEYS, *durations.spellings(*durations.SCHEDULE_DURATIONS)]
     for key, value in options.items():
         if key not in valid:
             raise unknown(f"key of {where}", key, valid)
-        if key in _NUMBERS:
+        if key in _NUMBERS and value is not None:
             checked(f"{where}.{key}", value, Number(0.0, low=1e-9 if key == "timescale" else 0))
-    durations.check(options, _DURATIONS, f"{where}.")
-    if options.get("decay_type", "stair") not in _DECAYS:
+    durations.check(options, durations.SCHEDULE_DURATIONS, f"{where}.")
+    if options.get("decay_type") not in (*_DECAYS, None):
         raise unknown(f"value of {where}.decay_type", options["decay_type"], _DECAYS)
     steps, mults = (checked(f"{where}.{k}", options.get(k), ()) for k in ("steps", "mults"))
     if len(steps) != len(mults):
         raise UserError(f"{where}.steps and {where}.mults must be equally long.")
+    for key, numbers in (("steps", steps), ("mults", mults)):
+        for number in numbers:
+            checked(f"Each of {where}.{key}", number, Number(1.0))
+    if list(steps) != sorted(steps):
+        raise UserError(f"{where}.steps must rise, as in {sorted(steps)}.")
+    if steps and options.get("decay_type") not in ("stair", None):
+        raise UserError(f"{where}.steps and {where}.mults need decay_type='stair'. Or remove them.")
 
 
 def make(options: Mapping[str, Any], scale: durations.Timescale) -> Callable[[int], float]:
     """Returns the multiplier as a function of the number of updates done."""
+    options = {key: value for key, value in options.items() if value is not None}
     total, decay = scale.total_steps, options.get("decay_type", "stair")
     warmup, cooldown = scale.steps(options, "warmup"), scale.steps(options, "cooldown")
     if warmup > total:

@@ -14,7 +14,7 @@ from jaxmem.errors import UserError
 
 def fresh_name(config_spec: str) -> str:
     """Returns a folder under runs/ that no other run has."""
-    name = Path(config_spec.partition(".py")[0]).name
+    name = Path(config_spec.partition(".py:")[0]).name.removesuffix(".py")
     return f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
@@ -31,6 +31,8 @@ def prepare(path: str) -> epath.Path:
             f"Cannot write to the workdir {path}: {error.strerror or error}. "
             "Give another --workdir."
         ) from error
+    except ImportError as error:
+        raise UserError(f"The workdir {path} needs a package: {error}") from error
     return workdir
 
 
