@@ -1,6 +1,7 @@
 import chex
 import hypothesis
 import jaxtyping
+import pytest
 
 chex.set_n_cpu_devices(8)
 jaxtyping.install_import_hook(["jaxmem.losses", "jaxmem.models"], "beartype.beartype")
@@ -8,3 +9,12 @@ hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=10, database=None
 )
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _temporary_data_dir(tmp_path_factory):
+    """Keeps prepared data sets and plans out of the home folder, for subprocesses too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

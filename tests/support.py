@@ -1,11 +1,84 @@
 """Helpers that several test files use."""
 
+import json
+from pathlib import Path
+
 import chex
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxmem import trees
+from jaxmem.config import load_config
+from jaxmem.engine.step import TrainState, shardings
 from jaxmem.trainer import AXIS
+
+ROOT = Path(__file__).parent.parent
+DIGITS = str(ROOT / "configs" / "siglip_digits.py")
+TOY = str(ROOT / "tests" / "toy_trainer.py")
+"""A trainer and its config in one file. Its step compiles in a fraction of a second."""
+
+TINY = {
+    "input.batch_size": 16,
+    "total_steps": 4,
+    "log_training_steps": 1,
+    "loss.tile": 3,
+    "evals": {},
+    "model.image.pool_type": "gap",
+    **{
+        f"model.{tower}": dict(width=8, depth=1, mlp_dim=16, num_heads=2)
+        for tower in ("image", "text")
+    },
+}
+"""Overrides that shrink the first run's config."""
+
+
+def tiny_config(overrides=None):
+    """Returns the smallest contrastive config, with more overrides by dotted key."""
+    return load_config(DIGITS, TINY | (overrides or {}))
+
+
+def flags(overrides):
+    """Returns overrides as they are written on the command line."""
+    return [f"--config.{key}={value}" for key, value in overrides.items()]
+
+
+def random_tree(abstract, seed=0):
+    """Fills a tree of shapes with NumPy's numbers, which spares compiling an init."""
+    rng, filled = np.random.default_rng(seed), {}
+    for name, x in sorted(trees.flatten(abstract).items()):
+        centre = 1.0 if name.endswith("scale") or name == "t" else 0.0
+        filled[name] = rng.normal(centre, 0.3, x.shape).astype(x.dtype)
+    return trees.unflatten(filled)
+
+
+def random_variables(step, seed=0):
+    """Returns variables on the host that do not depend on the step's devices."""
+    return step.state.variables._make(random_tree(x, seed) for x in step.state.variables)
+
+
+def random_state(step, seed=0):
+    """Returns random variables and an optimizer state of zeros, on the step's devices."""
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), step.state.optimizer)
+    return jax.device_put(TrainState(random_variables(step, seed), zeros), shardings(step.state))
+
+
+def random_batch(step, seed=0):
+    """Returns a global batch on the host: any uint8 pixels, and other numbers from 0 to 9."""
+    rng = np.random.default_rng(seed)
+    return {
+        name: rng.integers(256 if x.dtype == np.uint8 else 10, size=x.shape).astype(x.dtype)
+        for name, x in sorted(step.batch.items())
+    }
+
+
+def controls(step, index=0):
+    """Returns the controls of an update with every schedule at 1."""
+    return step.controls(index, 10, np.ones(step.optimizer.rate_count, np.float32))
+
+
+def read_metrics(workdir):
+    return [json.loads(line) for line in Path(workdir, "metrics.jsonl").read_text().splitlines()]
 
 
 def make_mesh(devices):
