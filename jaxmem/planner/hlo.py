@@ -1,0 +1,130 @@
+"""Reads the text of a compiled program: its instructions, their sizes and its loops' lengths."""
+
+import dataclasses
+import math
+import operator
+import re
+from collections.abc import Callable
+
+_HEADING = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
+_INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(, .*)?$")
+_NAME = re.compile(r"%([\w.-]+)")
+_ARRAY = re.compile(r"(pred|[a-z]+(\d+)\w*)\[([\d,<=]*)\]")
+_ARITHMETIC: dict[str, Callable[..., int]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "copy": int,
+    "bitcast": int,
+    **{name.upper(): getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+}
+_LONGEST_LOOP = 100_000
+
+Known = dict[int, int]
+"""The integers that are known in a loop's state, by their place in it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    """One line: `%name = shape opcode(arguments), attributes`."""
+
+    shape: str
+    opcode: str
+    arguments: str
+    attributes: str
+
+    @property
+    def operands(self) -> list[str]:
+        return _NAME.findall(self.arguments)
+
+    @property
+    def bytes(self) -> int:
+        """The size of the result, over all arrays of a tuple and without a layout's padding."""
+        return sum(
+            math.prod(map(int, re.findall(r"\d+", dimensions))) * int(bits or 8) // 8
+            for _, bits, dimensions in _ARRAY.findall(self.shape)
+        )
+
+    def attribute(self, key: str) -> str:
+        """Returns the text of an attribute that has no nested braces, or an empty string."""
+        match = re.search(rf", {key}=(\{{[^}}]*\}}|[^,]*)", self.attributes)
+        return match[1] if match else ""
+
+    def called(self, *keys: str) -> list[str]:
+        """Returns the names of the computations in these attributes."""
+        return [name for key in keys for name in _NAME.findall(self.attribute(key))]
+
+
+@dataclasses.dataclass
+class Computation:
+    """Instructions by name. The result is that of `root`."""
+
+    name: str
+    instructions: dict[str, Instruction] = dataclasses.field(default_factory=dict)
+    root: str = ""
+
+    def integer(self, name: str, state: Known) -> int | None:
+        """Returns a scalar's value, if it follows from constants and the parameter's `state`."""
+        op = self.instructions[name]
+        if op.opcode == "constant":
+            return int(op.arguments) if re.fullmatch(r"-?\d+", op.arguments) else None
+        if op.opcode == "get-tuple-element":
+            from_state = self.instructions[op.operands[0]].opcode == "parameter"
+            return state.get(int(op.attribute("index"))) if from_state else None
+        function = _ARITHMETIC.get(op.attribute("direction") or op.opcode)
+        if function is None or not re.match(r"(pred|[su]\d+)\[\]", op.shape):
+            return None
+        values = [self.integer(operand, state) for operand in op.operands]
+        return None if None in values else function(*values)
+
+    def integers(self, name: str, state: Known) -> Known:
+        """Returns the entries of a tuple that `integer` can work out."""
+        op = self.instructions[name]
+        values = [self.integer(x, state) for x in op.operands] if op.opcode == "tuple" else []
+        return {index: value for index, value in enumerate(values) if value is not None}
+
+
+class Module:
+    """The computations of `compiled.as_text()`.
+
+    Attributes:
+        computations: By name.
+        entry: The one that is the program.
+        devices: How many devices run it.
+    """
+
+    def __init__(self, text: str) -> None:
+        header, *lines = text.splitlines()
+        counts = re.findall(r"(?:num_partitions|replica_count)=(\d+)", header)
+        self.devices = math.prod(map(int, counts))
+        self.computations: dict[str, Computation] = {}
+        for line in lines:
+            if match := _HEADING.match(line):
+                current = self.computations[match[2]] = Computation(match[2])
+                if match[1]:
+                    self.entry = current
+            elif match := _INSTRUCTION.match(line):
+                root, name, *fields = match.groups("")
+                current.instructions[name] = Instruction(*fields)
+                if root:
+                    current.root = name
+
+    def trips(self, loop: Instruction, start: Known) -> tuple[int | None, Known]:
+        """Returns how often a `while` runs, or None, and the part of `start` that never changes.
+
+        The CPU and GPU compilers write the count down. The TPU's does not, so its loop's counter
+        is run here.
+        """
+        if match := re.search(r'"known_trip_count":\{(?:"n":"(\d+)")?', loop.attributes):
+            return int(match[1] or 0), {}
+        condition, body = (self.computations[name] for name in loop.called("condition", "body"))
+        state = constant = start
+        for trips in range(_LONGEST_LOOP):
+            again = condition.integer(condition.root, state)
+            if again is None:
+                break
+            if not again:
+                return trips, constant
+            state = body.integers(body.root, state)
+            constant = dict(constant.items() & state.items())
+        return None, {}
