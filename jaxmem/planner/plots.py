@@ -1,0 +1,259 @@
+"""Rows as SVG plots. The same rows always give the same text."""
+
+import contextlib
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import matplotlib.style
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from jaxmem import units
+from jaxmem.planner.row import PARTS, Row
+
+_INK, _FAINT, _RED = "#1f2933", "#e4e7eb", "#b42318"
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#52606d")
+_MARKERS = ("o", "s", "D", "^", "v", "P", "X", "h")
+_DASHES = ((), (5, 3), (1.5, 2.5))
+_CAPACITY: dict[str, Any] = dict(color=_RED, linewidth=1.3, linestyle=(0, (4, 2)))
+_MEASURED: dict[str, Any] = dict(color=_INK, marker="D", markersize=4, linestyle="none")
+_FIELDS = {"peak_bytes": "whole step", "loss_bytes": "loss alone"}
+_OFF_SCALE = 10  # A capacity this many times the largest peak would flatten the plot.
+_WIDTH = 10.0
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "jaxmem",
+    "text.parse_math": False,
+    "font.size": 9.5,
+    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
+    "axes.titlesize": 10.5,
+    "axes.titleweight": "bold",
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#9aa5b1",
+    "axes.axisbelow": True,
+    "grid.color": _FAINT,
+    "legend.frameon": False,
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
+}
+
+
+def variant(row: Row) -> str:
+    """Names a row's settings."""
+    return ", ".join(f"{key}={value}" for key, value in row.settings.items()) or "as configured"
+
+
+def scaling(
+    rows: Sequence[Row], title: str = "", name: Callable[[Row], str] = variant
+) -> str | None:
+    """Plots memory against the number of devices, or returns None if no row has a size.
+
+    Args:
+        rows: Each target gets a panel for the whole step and one for the loss alone.
+        title: Shown above the panels.
+        name: Rows of the same name form a line. Where it has several for one count, as a search
+            for the largest batch leaves, the answer is shown, or else the smallest batch.
+    """
+    shown: dict[tuple[str, str, int], Row] = {}
+    for row in sorted(rows, key=lambda row: (not row.answer, row.batch_size or 0)):
+        shown.setdefault((row.target, name(row), row.devices), row)
+    panels = {
+        (target, field): known
+        for target in dict.fromkeys(row.target for row in rows)
+        for field in _FIELDS
+        if (known := [r for r in shown.values() if r.target == target and _has(r, field)])
+    }
+    if not panels:
+        return None
+    drawn = {name(row) for known in panels.values() for row in known}
+    names = [text for text in dict.fromkeys(map(name, rows)) if text in drawn]
+    styles = {text: _line_style(index, len(names)) for index, text in enumerate(names)}
+    across = min(2, len(panels))
+    down = math.ceil(len(panels) / across)
+    with _style():
+        keys = {text: Line2D([], [], **style) for text, style in styles.items()}
+        figure = _figure(3.6 * down + 0.3 * bool(title), keys)
+        for index, ((target, field), known) in enumerate(panels.items()):
+            axes = figure.add_subplot(down, across, index + 1)
+            axes.set_title(f"{target}, {_FIELDS[field]} (compiled)")
+            for text, style in styles.items():
+                points = sorted((r.devices, getattr(r, field)) for r in known if name(r) == text)
+                if points:
+                    axes.plot(*zip(*points, strict=True), clip_on=False, **style)
+            _scaling_axes(axes, known, field)
+        if title:
+            figure.suptitle(title, fontsize=11.5)
+        return _svg(figure)
+
+
+def _has(row: Row, field: str) -> bool:
+    return getattr(row, field) is not None
+
+
+def _line_style(index: int, count: int) -> dict[str, Any]:
+    """Later lines are thinner and their hollow markers smaller, so none hides an earlier one."""
+    depth = 1 - index / max(count - 1, 1)
+    dashes = _DASHES[index % len(_DASHES)]
+    return dict(
+        color=_COLOURS[index % len(_COLOURS)],
+        marker=_MARKERS[index % len(_MARKERS)],
+        markersize=5 + min(7, 3 * (count - 1)) * depth,
+        markerfacecolor="none",
+        markeredgewidth=1.3,
+        linewidth=1.3 + 0.7 * depth,
+        linestyle=(0, dashes) if dashes else "-",
+    )
+
+
+def _scaling_axes(axes: Axes, rows: Sequence[Row], field: str) -> None:
+    counts = sorted({row.devices for row in rows})
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(counts, [f"{count:,}" for count in counts])
+    axes.set(xlim=(counts[0] / 1.25, counts[-1] * 1.25), xlabel="devices", ylabel="per device")
+    sizes = [getattr(row, field) for row in rows]
+    capacities = sorted({r.devices: r.capacity_bytes for r in rows if r.capacity_bytes}.items())
+    if field == "peak_bytes" and capacities and capacities[-1][1] < _OFF_SCALE * max(sizes):
+        x, y = zip(*capacities, strict=True)
+        axes.plot([x[0] / 1.25, *x, x[-1] * 1.25], [y[0], *y, y[-1]], **_CAPACITY)
+        above: dict[str, Any] = dict(xytext=(0, 4), textcoords="offset points", ha="right")
+        axes.annotate("capacity", (x[-1] * 1.2, y[-1]), color=_RED, **above)
+        sizes += y
+    low, high = min(sizes), max(sizes)
+    if 0 < 8 * low < high:
+        axes.set_yscale("log", base=2)
+        axes.set_ylim(low / 1.6, high * 1.6)
+        powers = range(math.ceil(math.log2(low / 1.6)), math.floor(math.log2(high * 1.6)) + 1)
+        axes.set_yticks([2.0**power for power in powers[:: math.ceil(len(powers) / 7)]])
+    else:
+        axes.set_yticks(_round_sizes(1.15 * high))
+        axes.set_ylim(0, max(1.15 * high, 1))
+    axes.yaxis.set_major_formatter(ticker.FuncFormatter(_tick))
+    axes.minorticks_off()
+    axes.grid(axis="y")
+
+
+def stacks(rows: Sequence[Row]) -> str | None:
+    """Plots the parts of each peak against the capacity, or returns None if no row has parts."""
+    by_target: dict[str, list[Row]] = {}
+    for row in rows:
+        if row.parts:
+            by_target.setdefault(row.target, []).append(row)
+    if not by_target:
+        return None
+    used = dict.fromkeys(part for row in rows for part, size in (row.parts or {}).items() if size)
+    order = dict.fromkeys([*PARTS, *used])
+    colours = {part: _COLOURS[i % len(_COLOURS)] for i, part in enumerate(order) if part in used}
+    lines = max(_bar_label(row).count("\n") + 1 for row in rows)
+    heights = [0.9 + (0.14 + 0.16 * lines) * len(group) for group in by_target.values()]
+    with _style():
+        keys: dict[str, Any] = {_part_label(p): Patch(color=c) for p, c in colours.items()}
+        keys["capacity"] = Line2D([], [], **_CAPACITY)
+        if any(row.measured_bytes for row in rows):
+            keys["measured peak"] = Line2D([], [], **_MEASURED)
+        figure = _figure(sum(heights), keys)
+        grid = figure.add_gridspec(len(heights), height_ratios=[h - 0.8 for h in heights])
+        for index, group in enumerate(by_target.values()):
+            _stack_panel(figure.add_subplot(grid[index]), group, colours)
+        return _svg(figure)
+
+
+def _part_label(part: str) -> str:
+    return part.replace("_and_", ", ").replace("_", " ") + "*" * (PARTS.get(part) == "derived")
+
+
+def _bar_label(row: Row) -> str:
+    text = f"×{row.devices}" + (f", batch {row.batch_size:,}" if row.batch_size else "")
+    settings = textwrap.wrap(variant(row), 48, max_lines=3) if row.settings else []
+    return "\n".join([text + " (answer)" * row.answer, *settings])
+
+
+def _stack_panel(axes: Axes, rows: Sequence[Row], colours: dict[str, str]) -> None:
+    ends = [0] * len(rows)
+    for part, colour in colours.items():
+        sizes = [max(0, (row.parts or {}).get(part, 0)) for row in rows]
+        axes.barh(range(len(rows)), sizes, 0.62, left=ends, color=colour)
+        ends = [end + size for end, size in zip(ends, sizes, strict=True)]
+    ends = [max(end, row.measured_bytes or 0) for end, row in zip(ends, rows, strict=True)]
+    for y, (row, end) in enumerate(zip(rows, ends, strict=True)):
+        text = units.memory(row.peak_bytes) + ", does not fit" * (row.fits is False)
+        if row.measured_bytes:
+            axes.plot(row.measured_bytes, y, **_MEASURED)
+            text += f" (measured {units.memory(row.measured_bytes)})"
+        axes.annotate(
+            text,
+            (end, y),
+            xytext=(6, 0),
+            textcoords="offset points",
+            va="center",
+            color=_RED if row.fits is False else _INK,
+            bbox=dict(facecolor="white", edgecolor="none", pad=1),
+        )
+    title = f"{rows[0].target}, peak per device (compiled)"
+    capacities = {y: row.capacity_bytes for y, row in enumerate(rows) if row.capacity_bytes}
+    if near := {y: size for y, size in capacities.items() if size < _OFF_SCALE * max(ends)}:
+        edges = [(size, y + side) for y, size in near.items() for side in (-0.5, 0.5)]
+        axes.plot(*zip(*edges, strict=True), **_CAPACITY)
+    elif capacities:
+        title += f"; capacity {units.memory(min(capacities.values()))} is off the scale"
+    right = max(1, 1.3 * max(ends), 1.05 * max(near.values(), default=0))
+    axes.set_title(title)
+    axes.set_yticks(range(len(rows)), [_bar_label(row) for row in rows], fontsize=8.5)
+    axes.set_xticks(_round_sizes(right))
+    axes.set(xlim=(0, right), ylim=(len(rows) - 0.5, -0.5))
+    axes.xaxis.set_major_formatter(ticker.FuncFormatter(_tick))
+    axes.tick_params(axis="y", length=0)
+    axes.grid(axis="x")
+
+
+def _round_sizes(top: float) -> range:
+    """Returns up to seven ticks from zero, a power of two apart."""
+    return range(0, int(top) + 1, 2 ** math.ceil(math.log2(max(top / 6, 1))))
+
+
+def _tick(size: float, _: object) -> str:
+    number, unit = units.memory(size).split()
+    return f"{number.rstrip('0').rstrip('.') if '.' in number else number} {unit}"
+
+
+@contextlib.contextmanager
+def _style() -> Iterator[None]:
+    with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The viewer's fonts draw the text.
+        yield
+
+
+def _figure(height: float, keys: dict[str, Any]) -> Figure:
+    """Returns a figure with a legend below `height` inches for its panels."""
+    labels = [textwrap.fill(text, 115, max_lines=3) for text in keys]
+    columns = max(1, min(4, 115 // (max(map(len, labels)) + 9)))
+    down = math.ceil(len(labels) / columns)
+    lines = down + sum(label.count("\n") for label in labels)
+    layout = ConstrainedLayoutEngine(h_pad=0.09, w_pad=0.12)
+    figure = Figure((_WIDTH, height + 0.15 + 0.25 * lines), layout=layout)
+    figure.legend(
+        list(keys.values()),
+        labels,
+        loc="outside lower center",
+        ncols=math.ceil(len(labels) / down),
+        handlelength=3,
+        labelspacing=0.8,
+    )
+    return figure
+
+
+def _svg(figure: Figure) -> str:
+    buffer = io.StringIO()
+    figure.savefig(
+        buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    )
+    text = buffer.getvalue()
+    return "".join(line.strip() + "\n" for line in text[text.index("<svg") :].splitlines())

@@ -1,0 +1,137 @@
+import dataclasses
+import itertools
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+
+from jaxmem.planner import Row, plots, report, table
+from jaxmem.planner.row import PARTS
+
+GIB = 2**30
+
+
+class Page(HTMLParser):
+    """The tags, attributes and texts of a report, as a browser would read them."""
+
+    def __init__(self, rows, title="config.py"):
+        super().__init__()
+        self.tags, self.attributes, self.texts = [], [], []
+        self.feed(report.render(rows, title))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.attributes += attrs
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+
+@pytest.fixture
+def figure(monkeypatch):
+    """Makes a plotting function return its Matplotlib figure."""
+    monkeypatch.setattr(plots, "_svg", lambda figure: figure)
+    return lambda plot, rows: plot(rows)
+
+
+def step(devices=8, gib=20, target="h100", examples=256, settings=None, **fields):
+    parts = dict.fromkeys(PARTS, GIB) | {"activations_and_temporaries": (gib - 5) * GIB}
+    row = Row(target, devices, devices * examples, settings or {}, gib * GIB, parts, **fields)
+    row.judge(60 * GIB)
+    return row
+
+
+def loss(devices, size, collective="psum"):
+    return Row("h100", devices, devices * 4096, {"loss.collective": collective}, loss_bytes=size)
+
+
+def many():
+    grid = itertools.product(
+        ("h100", "tpu-v5e"), ("ppermute", "psum", "all_gather"), ("none", "full"), (8, 16, 64, 256)
+    )
+    return [
+        step(n, 8 + i, target, 256, {"loss.collective": c, "memory.remat": r}, loss_bytes=n << 20)
+        for i, (target, c, r, n) in enumerate(grid)
+    ]
+
+
+def search():
+    return [step(gib=30, examples=1), step(gib=56, examples=2, answer=True), step(gib=90)]
+
+
+REFUSED = Row("tpu-v5e", 8, 64, error="RESOURCE_EXHAUSTED", fits=False, capacity_bytes=GIB)
+CASES = {  # Rows, and how many plots they give.
+    "one row": ([step(measured_bytes=21 * GIB)], 2),
+    "loss alone": ([loss(8, 36 << 20), loss(128, 9 * GIB)], 1),
+    "errors": ([REFUSED, step(), Row("h100", 3, 64, error="64 is no multiple of 3")], 2),
+    "only errors": ([REFUSED], 0),
+    "zero bytes": ([Row("cpu", 1, 1, {}, 0, dict.fromkeys(PARTS, 0), loss_bytes=0)], 2),
+    "48 rows": (many(), 2),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", CASES)
+def test_the_page_holds_all_that_the_text_does_and_links_to_nothing(name):
+    rows, plot_count = CASES[name]
+    page = Page(rows)
+    cells = [*table.summary(rows)[1], *table.breakdown(rows)[1], table.remarks(rows)]
+    assert set(itertools.chain(*cells)) <= set(page.texts)
+    assert page.tags.count("svg") == plot_count
+    assert not {"script", "link", "img", "image"} & set(page.tags)
+    assert all(x.startswith("#") for key, x in page.attributes if key.endswith(("href", "src")))
+
+
+@pytest.mark.filterwarnings("error")
+def test_text_from_the_user_is_shown_as_written():
+    text = "_<b>$a^$ & 猫"
+    page = Page([step(target=text, settings={text: text}, error=text, notes=[text])], title=text)
+    assert "b" not in page.tags
+    assert page.texts.count(f"{text}={text}") == 2  # In a legend, and beside a bar.
+
+
+def test_a_search_is_plotted_by_its_answer(figure):
+    (axes,) = figure(plots.scaling, search()).axes
+    line, capacity = axes.lines
+    assert line.get_xydata().tolist() == [[8, 56 * GIB]]
+    assert set(capacity.get_ydata()) == {60 * GIB}
+
+
+@pytest.mark.parametrize(("low", "scale"), [(0, "linear"), (1 << 20, "log"), (GIB // 2, "linear")])
+def test_every_point_is_within_the_axes(figure, low, scale):
+    (axes,) = figure(plots.scaling, [loss(32, GIB), loss(8, low)]).axes
+    assert axes.get_yscale() == scale
+    assert axes.lines[0].get_xydata().tolist() == [[8, low], [32, GIB]]
+    assert axes.get_ylim()[0] <= low < GIB < axes.get_ylim()[1]
+
+
+def test_lines_that_coincide_differ_in_more_than_colour(figure):
+    (axes,) = figure(plots.scaling, [loss(n, GIB, c) for c in "ab" for n in (8, 32)]).axes
+    below, above = axes.lines
+    assert below.get_marker() != above.get_marker()
+    assert below.get_markersize() > above.get_markersize()
+    assert below.get_linestyle() != above.get_linestyle()
+
+
+def test_parts_stack_up_to_the_peak_beside_each_rows_capacity(figure):
+    rows = [step(gib=20), dataclasses.replace(step(gib=70), capacity_bytes=30 * GIB)]
+    (axes,) = figure(plots.stacks, rows).axes
+    assert [bar.get_x() + bar.get_width() for bar in axes.containers[-1]] == [20 * GIB, 70 * GIB]
+    assert list(axes.lines[0].get_xdata()) == [60 * GIB] * 2 + [30 * GIB] * 2
+    assert [text.get_text() for text in axes.texts] == ["20.00 GiB", "70.00 GiB, does not fit"]
+
+
+def test_a_plot_is_a_reproducible_file_on_white():
+    rows = CASES["loss alone"][0]
+    svg = plots.scaling(rows)
+    assert svg == plots.scaling(rows)
+    assert "h100, loss alone (compiled)" in ElementTree.fromstring(svg).itertext()
+    assert re.search("fill: (#?\\w+)", svg)[1] == "#ffffff"
+
+
+def test_matplotlib_is_not_imported_until_a_report_is_made():
+    code = "import sys, jaxmem.planner.report; sys.exit('matplotlib' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
