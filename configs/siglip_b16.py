@@ -22,6 +22,7 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.model.image.update(variant=args.variant, res=args.res)
     config.model.text.update(variant=args.variant.partition("/")[0], max_len=args.max_len)
     config.dtype = "bfloat16"
+    config.memory.remat = "full"
 
     config.lr = 1e-3
     config.wd = 1e-4

@@ -4,7 +4,7 @@ import argparse
 import logging
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from jaxmem.errors import UserError, unknown
@@ -77,11 +77,13 @@ def add_mem_fraction(parser: Parser) -> None:
     )
 
 
-def command_line(command: str, args: argparse.Namespace, *more: str) -> str:
-    """Returns a command to paste, with the config, overrides and memory share of `args`."""
-    words = [f"{_PREFIX}{key}={value}" for key, value in args.overrides.items()]
-    words += [f"--mem_fraction={args.mem_fraction}"] if args.mem_fraction else []
-    return shlex.join(["python", "-m", f"jaxmem.{command}", "--config", args.config, *words, *more])
+def command_line(
+    command: str, config: str, overrides: Mapping[str, object], fraction: float | None, *more: str
+) -> str:
+    """Returns a command to paste into a shell."""
+    words = [f"{_PREFIX}{key}={value}" for key, value in overrides.items()]
+    words += [f"--mem_fraction={fraction}"] if fraction else []
+    return shlex.join(["python", "-m", f"jaxmem.{command}", "--config", config, *words, *more])
 
 
 class _Formatter(logging.Formatter):

@@ -1,7 +1,9 @@
 """Starts JAX on the right devices, without the complaints of plugins whose hardware is absent."""
 
 import contextlib
+import functools
 import glob
+import importlib.metadata
 import logging
 import os
 import sys
@@ -62,6 +64,26 @@ def start(fake_devices: int | None = None, without_accelerator: int = 0) -> list
             "No accelerator found: using %d fake CPU devices.", len(devices[:count])
         )
     return devices[:count]
+
+
+@functools.cache
+def load_gpu_compiler() -> None:
+    """Registers the CUDA plugin, which JAX drops if it has started without finding a GPU."""
+    import jax
+    from jax.experimental import topologies
+
+    start()
+    try:
+        with muted():
+            topologies.get_topology_desc("", "cuda", topology="1x1x1")
+    except NotImplementedError:
+        jax.config.update("jax_platforms", jax.default_backend())  # Skips the plugin's checks.
+        for plugin in importlib.metadata.entry_points(group="jax_plugins"):
+            if "cuda" in plugin.name:
+                with muted():
+                    plugin.load().initialize()
+    except jax.errors.JaxRuntimeError:  # It is registered, and wants a description of the chip.
+        pass
 
 
 def mem_fraction(given: float | None = None) -> float:

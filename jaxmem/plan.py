@@ -9,9 +9,13 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jaxmem import cli, devices
 from jaxmem.errors import UserError
+
+if TYPE_CHECKING:
+    from jaxmem.planner import Row
 
 
 def _parser() -> cli.Parser:
@@ -37,6 +41,7 @@ def _parser() -> cli.Parser:
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--only", choices=["loss"], help="compile only the contrastive loss and its gradient")
     mode("--max_batch", action="store_true", help="find the largest batch that fits")
+    mode("--fit", action="store_true", help="find the cheapest memory.* settings that fit")
     cli.add_mem_fraction(parser)
     add("--measure", action="store_true", help="also run a few steps of each row on this machine")
     add("--json", type=_writable, metavar="FILE", help="write the rows as JSON")
@@ -51,6 +56,16 @@ def _writable(text: str) -> Path:
     return path
 
 
+def _train_command(args: argparse.Namespace, row: "Row", configured_batch: int) -> str:
+    overrides = args.overrides | row.settings
+    if row.batch_size != configured_batch:
+        overrides["input.batch_size"] = row.batch_size
+    on_gpu = row.target != "cpu" and not row.target.startswith("tpu")
+    fraction = devices.mem_fraction(args.mem_fraction) if on_gpu else None
+    more = [f"--fake_devices={row.devices}"] if row.target == "cpu" else []
+    return cli.command_line("train", args.config, overrides, fraction, *more)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse(argv)
     if args.only and args.measure:
@@ -61,30 +76,36 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     devices.import_jax()
     from jaxmem.config import load_config
-    from jaxmem.planner import max_batch, measure, report, sweep, table
+    from jaxmem.planner import fit, max_batch, measure, report, sweep, table
     from jaxmem.planner.planning import Planner
     from jaxmem.planner.row import FORMAT, MARGIN, PARTS, Row
 
     config = load_config(args.config, args.overrides)
     targets = sweep.start_targets(args.target or ["local"], config)
-    cases = sweep.cases(config, targets, args.vary, args.per_device_batch, check=not args.max_batch)
+    search = "max_batch" if args.max_batch else "fit" if args.fit else None
+    cases = sweep.cases(config, targets, args.vary, args.per_device_batch, search)
     planner, rows, unanswered = Planner(), [], 0
     for case in cases:
         if case.error:
             batch = case.config.input.batch_size
             found = [Row(case.target.name, case.target.count, batch, error=case.error)]
-        elif args.max_batch:
-            found = max_batch.search(planner, case.config, case.target)
+        elif search:
+            find = max_batch.search if args.max_batch else fit.search
+            found = find(planner, case.config, case.target)
         else:
             found = [(planner.loss if args.only else planner.everything)(case.config, case.target)]
         for row in found:
             row.settings = case.settings | row.settings
-            if args.measure and row.peak_bytes and (row.answer or not args.max_batch):
+            if args.measure and row.peak_bytes and (row.answer or not search):
                 measure.measure(row, args.config, args.overrides, for_measuring)
-        unanswered += args.max_batch and not any(row.answer for row in found)
+        unanswered += bool(search) and not any(row.answer for row in found)
         rows += found
 
     print(table.render(rows))
+    for row in rows:
+        if row.answer:
+            command = _train_command(args, row, config.input.batch_size)
+            print(f"\nTo train on {row.target}:{row.devices}:\n  {command}")
     if args.json:
         document = {"format": FORMAT, "margin": MARGIN, "part_kinds": PARTS}
         document["rows"] = [dataclasses.asdict(row) for row in rows]

@@ -36,8 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(loop.train(config, local, path, force=args.force))
     except DoesNotFit as error:
         target = [f"--target=cpu:{len(local)}"] if local[0].platform == "cpu" else []
-        command = cli.command_line("plan", args, *target, "--max_batch")
-        raise UserError(f"{error}\nTo find what fits, run:\n  {command}") from error
+        command = cli.command_line(
+            "plan", args.config, args.overrides, args.mem_fraction, *target, "--fit"
+        )
+        raise UserError(f"{error}\nTo find settings that fit, run:\n  {command}") from error
     return 0
 
 

@@ -91,6 +91,7 @@ class Trainer:
         load_pretrained: Replaces initial values with those that `config.model_init` names.
         extend_batch: Runs on the host. From (seed, step, places in the global batch), it makes
             the entries of `example` that do not come from the data.
+        check_batch: Runs on the host, and raises `UserError` for data that the model cannot take.
         predict: Functions for evaluators, by name. Each returns one row for each example.
     """
 
@@ -105,6 +106,7 @@ class Trainer:
     after_update: Callable[[Variables, Clock], Variables] | None = None
     load_pretrained: Callable[[Variables, Any], Variables] | None = None
     extend_batch: Callable[[int, int, np.ndarray], Batch] | None = None
+    check_batch: Callable[[Batch], None] | None = None
     predict: Mapping[str, Callable[[Variables, Batch, Context], Any]] = dataclasses.field(
         default_factory=dict
     )

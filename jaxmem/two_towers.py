@@ -25,6 +25,7 @@ MODEL_KEYS = {
         **_TOWER_KEYS,
         "patch_size": None,
         "res": None,
+        "patch_dropout": Number(0.0, high=1),
         "pool_type": choice("default", "map", "gap", "tok"),
     },
     "text": {
@@ -80,7 +81,15 @@ def towers(model: ConfigDict, compute: Compute) -> tuple[ImageTower, TextTower]:
     image_pool = _or_default(model.image.pool_type, "tok" if clip else "map")
     text_pool = _or_default(model.text.pool_type, "eot" if clip else "last")
     return (
-        ImageTower(image, patch_size, image_pool, image_out, clip, model.image.posemb_std),
+        ImageTower(
+            image,
+            patch_size,
+            image_pool,
+            image_out,
+            clip,
+            model.image.patch_dropout,
+            model.image.posemb_std,
+        ),
         TextTower(text, model.text.vocab_size, text_pool, text_out, clip, model.text.posemb_std),
     )
 

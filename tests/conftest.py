@@ -1,8 +1,10 @@
 import chex
 import hypothesis
+import jax
 import jaxtyping
 import pytest
 
+jax.config.update("jax_platforms", "cpu")
 chex.set_n_cpu_devices(8)
 jaxtyping.install_import_hook(["jaxmem.losses", "jaxmem.models"], "beartype.beartype")
 hypothesis.settings.register_profile(

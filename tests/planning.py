@@ -21,7 +21,8 @@ def plan(config, *flags, status=0, environment=None):
         )
         assert done.returncode == status, done.stderr
         assert all(
-            x.startswith(("Compiling", "  took", "Measuring")) for x in done.stderr.splitlines()
+            x.startswith(("Compiling", "Counting", "  took", "Measuring"))
+            for x in done.stderr.splitlines()
         )
         document = json.loads(out.read_text())
     assert document["format"] == 1

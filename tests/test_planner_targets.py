@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from planning import GIB, plan
-from support import DIGITS, TINY, TOY, flags
+from support import TOY
 
 from jaxmem.planner import plan_function, targets
 
@@ -59,9 +59,18 @@ def test_a_tpu_overflow_is_an_answer(name):
     assert f"{row.capacity_bytes / GIB:.2f}G" in row.error
 
 
+def test_the_api_works_after_jax_has_started():
+    code = (
+        "import jax; jax.devices(); from jaxmem.planner import plan_function;"
+        "print(plan_function(jax.numpy.sin, jax.numpy.ones(2**20), target='h100:8').peak_bytes)"
+    )
+    clean = {key: value for key, value in os.environ.items() if key != "JAX_PLATFORMS"}
+    assert int(subprocess.check_output([sys.executable, "-c", code], env=clean)) == 8 * 2**20
+
+
 def test_rows_that_do_not_fit_do_not_end_the_sweep():
-    sizes = f"--vary=input.batch_size={2**24},64"
-    rows = plan(DIGITS, *flags(TINY), "--config.loss.tile=0", "--target=l4:1", sizes)
+    sizes = f"--vary=input.batch_size={2**25},64"
+    rows = plan(TOY, "--target=l4:1", sizes)
     assert [row["fits"] for row in rows] == [False, True]
 
 

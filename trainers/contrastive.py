@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from jaxmem import two_towers
 from jaxmem.config.defaults import Number, choice
+from jaxmem.errors import UserError
 from jaxmem.losses import sigmoid_loss, softmax_loss
 from jaxmem.models.layers import Compute, fold, l2_normalize
 from jaxmem.models.transformer import STACKED
@@ -26,7 +27,8 @@ KEYS = {
 
 def build(config: ConfigDict) -> Trainer:
     model, sigmoid = config.model, config.loss.kind == "sigmoid"
-    image_tower, text_tower = two_towers.towers(model, Compute(config.dtype))
+    compute = Compute(config.dtype, config.memory.remat, config.memory.attention)
+    image_tower, text_tower = two_towers.towers(model, compute)
     example = {
         "image": jax.ShapeDtypeStruct((*two_towers.resolution(model), 3), jnp.uint8),
         "labels": jax.ShapeDtypeStruct((model.text.max_len,), jnp.int32),
@@ -76,6 +78,13 @@ def build(config: ConfigDict) -> Trainer:
         )
         return Loss(Mean(value), {name: Mean(x) for name, x in (scalars | stats).items()})
 
+    def check_batch(batch: Batch) -> None:
+        if (highest := batch["labels"].max()) >= model.text.vocab_size:
+            raise UserError(
+                f"The tokenizer in input.pp gave the id {highest}, but model.text.vocab_size is "
+                f"{model.text.vocab_size}. Set it to the size of the tokenizer's vocabulary."
+            )
+
     def clamp_temperature(variables: Variables, clock: Clock) -> Variables:
         t = jnp.clip(variables.params["t"], 0, math.log(model.temperature_max))
         return variables._replace(params=variables.params | {"t": t})
@@ -89,5 +98,6 @@ def build(config: ConfigDict) -> Trainer:
         stacked=STACKED,
         layered=STACKED,
         after_update=clamp_temperature if model.temperature_max else None,
+        check_batch=check_batch,
         predict={"image": embed_image, "text": embed_text},
     )

@@ -42,6 +42,12 @@ ENGINE_KEYS: dict[str, Any] = {
     "seed": Number(0, high=2**32),
     "spmd": choice("shard_map", "pmap"),
     "dtype": choice("float32", "bfloat16"),
+    "memory": {
+        "microbatch": Number(0),
+        "remat": choice("none", "dots", "full"),
+        "attention": choice("xla", "blockwise", "cudnn"),
+        "sharding": choice("replicate", "optimizer", "fsdp"),
+    },
     "fake_devices": Number(0),
     "prefetch_to_device": Number(1),
     "model_init": None,

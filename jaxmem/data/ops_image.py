@@ -39,6 +39,47 @@ def resize(
     size: int | Sequence[int], method: str = "bilinear", antialias: bool = False
 ) -> Transform:
     """Squashes to a square of side `size`, or to (height, width)."""
+    sides = _resize_arguments(size, method, antialias)
+    return lambda image, rng: images.resize(_pixels(image), sides, method, antialias)
+
+
+@register("inception_crop", inkey="image")
+def inception_crop(
+    size: int | Sequence[int],
+    area_min: float = 5,
+    area_max: float = 100,
+    method: str = "bilinear",
+    antialias: bool = False,
+) -> Transform:
+    """Resizes a random crop of this percentage of the area, with an aspect from 3:4 to 4:3."""
+    sides = _resize_arguments(size, method, antialias)
+    if not 0 < area_min <= area_max <= 100:
+        raise ValueError("area_min and area_max are percentages, with 0 < area_min <= area_max.")
+
+    def transform(image: Any, rng: np.random.Generator) -> np.ndarray:
+        height, width = _pixels(image).shape[:2]
+        box = _random_box(height, width, area_min / 100, area_max / 100, rng)
+        return images.resize(image[box], sides, method, antialias)
+
+    return transform
+
+
+def _random_box(
+    height: int, width: int, least: float, most: float, rng: np.random.Generator
+) -> tuple[slice, slice]:
+    for _ in range(10):
+        area, aspect = height * width * rng.uniform(least, most), (4 / 3) ** rng.uniform(-1, 1)
+        h, w = round((area / aspect) ** 0.5), round((area * aspect) ** 0.5)
+        if 0 < h <= height and 0 < w <= width:
+            top, left = rng.integers(height - h + 1), rng.integers(width - w + 1)
+            break
+    else:  # The largest central box with such an aspect.
+        h, w = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
+        top, left = (height - h) // 2, (width - w) // 2
+    return slice(top, top + h), slice(left, left + w)
+
+
+def _resize_arguments(size: int | Sequence[int], method: str, antialias: bool) -> tuple[int, int]:
     sides = tuple(size) if isinstance(size, list | tuple) else (size, size)
     match sides:
         case (int(height), int(width)) if min(height, width) > 0:
@@ -51,7 +92,7 @@ def resize(
         raise unknown("method", method, images.RESIZE_METHODS)
     if method == "bicubic" and not antialias:
         raise ValueError('method="bicubic" needs antialias=True.')
-    return lambda image, rng: images.resize(_pixels(image), (height, width), method, antialias)
+    return height, width
 
 
 @register("flip_lr", inkey="image")

@@ -56,18 +56,19 @@ class Checkpoints:
         """Returns once the state is copied to the host. The writing goes on in the background."""
         self._manager.save(step, args=ocp.args.StandardSave(_as_dict(state)), force=True)
 
-    def restore(self, like: TrainState) -> TrainState:
-        """Returns the newest state, with the shardings of `like`."""
-        wanted = _as_dict(like)
+    def check(self, like: TrainState) -> None:
+        """Refuses a newest checkpoint whose names or shapes differ from those of `like`."""
         found = trees.flatten(self._manager.item_metadata(self.latest).tree)
-        if mismatch := describe_mismatch(found, trees.flatten(wanted)):
+        if mismatch := describe_mismatch(found, trees.flatten(_as_dict(like))):
             raise UserError(
                 f"The checkpoint in {self._manager.directory} is of another model or optimizer. "
                 f"Use the config that wrote it, or a new --workdir.{mismatch}"
             )
-        flat = trees.flatten(
-            self._manager.restore(self.latest, args=ocp.args.StandardRestore(wanted))
-        )
+
+    def restore(self, like: TrainState) -> TrainState:
+        """Returns the newest state, with the shardings of `like`."""
+        args = ocp.args.StandardRestore(_as_dict(like))
+        flat = trees.flatten(self._manager.restore(self.latest, args=args))
         return jax.tree.unflatten(jax.tree.structure(like), [flat[name] for name in _names(like)])
 
     def close(self) -> None:

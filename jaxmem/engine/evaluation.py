@@ -28,6 +28,7 @@ class Evaluation:
                 raise UserError(f"evals.{name} must be a dict, or None to switch it off.")
             durations.check(entry, durations.EVAL_DURATIONS, f"evals.{name}.")
             options = {key: value for key, value in entry.items() if key not in _WHEN}
+            evaluators.check_evaluator(name, options, step.trainer.predict)
             self._evaluators[name] = evaluators.build_evaluator(name, options, config, step.mesh)
 
     def periods(self, scale: durations.Timescale) -> dict[str, int]:

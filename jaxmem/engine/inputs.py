@@ -62,6 +62,8 @@ class Inputs:
                     f"input.pp gives {name!r} as {got.dtype}{list(got.shape[1:])}, but the model "
                     f"takes {wanted.dtype}{list(wanted.shape[1:])}. Make input.pp and model agree."
                 )
+        if check := self._step.trainer.check_batch:
+            check(batch)
         return {name: batch[name] for name in self._step.batch}
 
     def next(self) -> Batch:

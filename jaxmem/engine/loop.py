@@ -59,25 +59,22 @@ def train(config: ConfigDict, devices: Sequence[Any], path: str, *, force: bool 
     source = open_source(plain(config.input.data))
     scale = Timescale.of(config, len(source))
     total, rates = scale.total_steps, step.optimizer.rates(scale)
-    log_steps, ckpt_steps = (
-        scale.steps(config, "log_training", 50),
-        scale.steps(config, "ckpt", 1000),
-    )
-    workdir = workdirs.prepare(path)
-    _log.info("Workdir: %s", path)
+    log_steps = scale.steps(config, "log_training", 50)
+    ckpt_steps, keep_steps = scale.steps(config, "ckpt", 1000), scale.steps(config, "keep_ckpt")
 
     with contextlib.ExitStack() as stack:
-        checkpoints = Checkpoints(workdir, scale.steps(config, "keep_ckpt"))
+        workdir = stack.enter_context(workdirs.prepare(path))
+        checkpoints = Checkpoints(workdir, keep_steps)
         stack.callback(checkpoints.close)
         start = checkpoints.latest
         inputs = Inputs(step, source, start, stack)
         evaluation = Evaluation(step, workdir)
         eval_steps = evaluation.periods(scale)
         if start:
-            _log.info("Resuming from step %d.", start)
-        state = checkpoints.restore(step.state) if start else None
+            checkpoints.check(step.state)
+        _log.info("Workdir: %s%s", path, f", resuming from step {start}" if start else "")
         run, peak = memory.compile_if_it_fits(step, force)
-        state = state or step.init()
+        state = checkpoints.restore(step.state) if start else step.init()
 
         workdirs.write_config(workdir, config)
         writer = stack.enter_context(contextlib.closing(MetricWriter(workdir, start)))
@@ -88,7 +85,7 @@ def train(config: ConfigDict, devices: Sequence[Any], path: str, *, force: bool 
             inputs.used_by(metrics)
             progress.advance()
 
-            save = _due(done, ckpt_steps, total)
+            save = _due(done, ckpt_steps, total) or _due(done, keep_steps, total)
             evals = [name for name, period in eval_steps.items() if _due(done, period, total)]
             if not (save or evals or done == 1 or _due(done, log_steps, total)):
                 continue

@@ -1,6 +1,7 @@
 """The one step builder. Training runs what it builds, and the planner compiles the same."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +14,11 @@ from ml_collections import ConfigDict
 
 from jaxmem import plugins, trees
 from jaxmem.data import pp
+from jaxmem.engine import settings, sharding
 from jaxmem.engine.gradients import Differentiator, Gradients, replace
 from jaxmem.engine.optim import Optimizer
 from jaxmem.errors import UserError
-from jaxmem.trainer import AXIS, Batch, Clock, Context, Trainer, Variables
+from jaxmem.trainer import AXIS, Batch, Clock, Trainer, Variables
 
 
 class TrainState(NamedTuple):
@@ -34,17 +36,6 @@ class Controls(NamedTuple):
     rates: Any
 
 
-def check_batch(config: ConfigDict, devices: int) -> None:
-    """Refuses a batch that cannot be split as the config asks."""
-    batch = config.input.batch_size
-    if batch % devices:
-        below = batch // devices * devices
-        nearest = " or ".join(str(n) for n in (below, below + devices) if n)
-        raise UserError(
-            f"input.batch_size={batch} does not divide among {devices} devices. Use {nearest}."
-        )
-
-
 class Step:
     """A config's training step on some devices, which need not exist. Building it compiles nothing.
 
@@ -54,16 +45,16 @@ class Step:
     """
 
     def __init__(self, config: ConfigDict, devices: Sequence[Any]) -> None:
-        check_batch(config, len(devices))
+        settings.check(config, len(devices))
         self.config, self.mesh = config, Mesh(np.array(devices), (AXIS,))
         self.pipeline = pp.parse(config.input.pp)
         self.trainer: Trainer = plugins.trainer_module(config.trainer).build(config)
         if not isinstance(self.trainer, Trainer):
             raise UserError(f"build() in {config.trainer} must return a jaxmem.trainer.Trainer.")
+        settings.check_trainer(config, self.trainer, devices[0].platform)
         variables = jax.eval_shape(lambda: self._init_variables(0))
         self.optimizer = Optimizer(config, trees.flatten(variables.params), self.trainer.stacked)
-        state = jax.eval_shape(self._with_optimizer, variables)
-        self.state: TrainState = jax.tree.map(lambda x: self._abstract(x.shape, x.dtype), state)
+        self.state = self._sharded(jax.eval_shape(self._with_optimizer, variables))
         self.batch = {
             name: self._abstract(
                 (config.input.batch_size, *x.shape),
@@ -72,14 +63,49 @@ class Step:
             )
             for name, x in self.trainer.example.items()
         }
+        params = trees.flatten(variables.params)
         self._differentiate = Differentiator(
-            self.trainer, self.optimizer.trained, self.pipeline.device
+            self.trainer,
+            self.pipeline.device,
+            config.memory.microbatch,
+            jax.tree.map(lambda x: x.sharding.spec, self.state.variables),
+            {
+                name: self._spec(params[name], self._is_stacked(name), "optimizer", "fsdp")
+                for name in self.optimizer.trained
+            },
         )
         self._pmap = config.spmd == "pmap"
 
     def _abstract(self, shape: Sequence[int], dtype: Any, spec: P | None = None) -> Any:
-        sharding = NamedSharding(self.mesh, P() if spec is None else spec)
-        return jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=sharding)
+        placed = NamedSharding(self.mesh, P() if spec is None else spec)
+        return jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=placed)
+
+    def _is_stacked(self, name: str) -> bool:
+        return bool(re.fullmatch(self.trainer.stacked, name))
+
+    def _spec(self, x: Any, stacked: bool, *modes: str) -> P:
+        """Splits `x` if `memory.sharding` is one of `modes`."""
+        devices = self.mesh.size if self.config.memory.sharding in modes else 1
+        return sharding.split(x.shape, devices, stacked)
+
+    def _sharded(self, state: TrainState) -> TrainState:
+        def place(x: Any, stacked: bool, *modes: str) -> Any:
+            return self._abstract(x.shape, x.dtype, self._spec(x, stacked, *modes))
+
+        def variables(tree: trees.Tree) -> trees.Tree:
+            flat = trees.flatten(tree)
+            return trees.unflatten(
+                {k: place(x, self._is_stacked(k), "fsdp") for k, x in flat.items()}
+            )
+
+        def moments(group: str) -> Any:
+            stacked = group != "plain"
+            return jax.tree.map(
+                lambda x: place(x, stacked, "optimizer", "fsdp"), state.optimizer[group]
+            )
+
+        optimizer = {group: moments(group) for group in state.optimizer}
+        return TrainState(Variables(*map(variables, state.variables)), optimizer)
 
     def _init_variables(self, seed: Any) -> Variables:
         variables = self.trainer.init(jax.random.fold_in(jax.random.key(seed), 0))
@@ -106,9 +132,17 @@ class Step:
 
         if self._pmap:
             return local(variables, batch, controls)
+        specs = self._differentiate.specs
+        out: Any = self._differentiate.gradient_specs, trees.flatten(specs.state), P()
+        return self.shard_map(local, (specs, P(AXIS), P()), Gradients(*out))(
+            variables, batch, controls
+        )
+
+    def shard_map(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+        """Maps over the devices with `pmap`'s conventions, so that one trainer serves both."""
         return jax.shard_map(
-            local, mesh=self.mesh, in_specs=(P(), P(AXIS), P()), out_specs=P(), check_vma=False
-        )(variables, batch, controls)
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
 
     def _step(self, state: TrainState, batch: Batch, controls: Controls) -> tuple[TrainState, Any]:
         old = state.variables
@@ -116,9 +150,11 @@ class Step:
         params, optimizer, norm = self.optimizer.update(
             gradients.params, state.optimizer, trees.flatten(old.params), controls.rates
         )
-        new = Variables(
-            replace(old.params, params), replace(old.state, gradients.state), old.frozen
-        )
+        if self.config.memory.sharding == "optimizer":  # Update the shards, then gather only these.
+            specs = self._differentiate.gradient_specs
+            split = {name: NamedSharding(self.mesh, spec) for name, spec in specs.items()}
+            params = jax.lax.with_sharding_constraint(params, split)
+        new = Variables(replace(old.params, params), trees.unflatten(gradients.state), old.frozen)
         if self.trainer.after_update:
             new = self.trainer.after_update(new, controls.clock)
         return TrainState(new, optimizer), gradients.metrics | {"l2_grads": norm}
@@ -161,11 +197,11 @@ class Step:
 
         def predict(variables: Variables, name: str, batch: Batch, finish: Any) -> Any:
             def local(variables: Variables, batch: Batch) -> Any:
-                return self.trainer.predict[name](variables, finish(batch), Context(None, AXIS))
+                opened, ctx = self._differentiate.open(variables)
+                return self.trainer.predict[name](opened, finish(batch), ctx)
 
-            return jax.shard_map(
-                local, mesh=self.mesh, in_specs=(P(), P(AXIS)), out_specs=P(AXIS), check_vma=False
-            )(variables, batch)
+            specs = self._differentiate.specs, P(AXIS)
+            return self.shard_map(local, specs, P(AXIS))(variables, batch)
 
         return jax.jit(predict, static_argnums=(1, 3))
 

@@ -1,8 +1,10 @@
 """The folder of a run."""
 
+import contextlib
 import json
 import secrets
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,17 @@ def fresh_name(config_spec: str) -> str:
     return f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
-def prepare(path: str) -> epath.Path:
-    """Makes the folder if need be, and proves that it can be written."""
-    workdir = epath.Path(path if "://" in path else Path(path).expanduser().resolve())
+def locate(path: str) -> epath.Path:
+    """Returns the absolute path of a local folder, or that of a bucket."""
+    return epath.Path(path if "://" in path else Path(path).expanduser().resolve())
+
+
+@contextlib.contextmanager
+def prepare(path: str) -> Iterator[epath.Path]:
+    """Gives a folder that can be written. One made for a run that never starts is removed."""
+    workdir = locate(path)
     try:
+        existed = workdir.exists()
         workdir.mkdir(parents=True, exist_ok=True)
         probe = workdir / f".probe-{secrets.token_hex(4)}"
         probe.write_text("")
@@ -33,7 +42,11 @@ def prepare(path: str) -> epath.Path:
         ) from error
     except ImportError as error:
         raise UserError(f"The workdir {path} needs a package: {error}") from error
-    return workdir
+    try:
+        yield workdir
+    finally:
+        if not existed and not (workdir / "config.json").exists():
+            workdir.rmtree(missing_ok=True)
 
 
 def write_atomically(path: epath.Path, text: str) -> None:

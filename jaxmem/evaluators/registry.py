@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
@@ -15,11 +15,12 @@ from jaxmem.evaluators.base import Evaluator, Options, TextOptions
 class _Type(NamedTuple):
     options: type[Options]
     build: Callable[[str, Any, Mapping[str, Any], Mesh], Evaluator]
+    predictions: tuple[str, ...]
 
 
 _TYPES = {
-    "zeroshot": _Type(zeroshot.ZeroShotOptions, zeroshot.build),
-    "retrieval": _Type(TextOptions, retrieval.build),
+    "zeroshot": _Type(zeroshot.ZeroShotOptions, zeroshot.build, ("image", "text")),
+    "retrieval": _Type(TextOptions, retrieval.build, ("image", "text")),
 }
 _BIG_VISION_TYPES = {
     "proj.image_text.discriminative_classifier": "zeroshot",
@@ -27,10 +28,14 @@ _BIG_VISION_TYPES = {
 }
 
 
-def check_evaluator(name: str, options: Mapping[str, Any]) -> None:
-    """Raises UserError if `config.evals[name]` has a mistake. Touches no data."""
+def check_evaluator(
+    name: str, options: Mapping[str, Any], predictions: Container[str] | None = None
+) -> None:
+    """Raises UserError if `config.evals[name]` has a mistake, or needs other `predictions`."""
     with _blaming(name):
-        _read(options)
+        for needed in _read(options)[0].predictions:
+            if predictions is not None and needed not in predictions:
+                raise UserError(f"This type needs the trainer to offer predict[{needed!r}].")
 
 
 def build_evaluator(

@@ -107,18 +107,26 @@ def sweep(
     empty = column_total.empty(n, rows[0])
 
     def tiled(side: int, columns: Arrays, offset: Any, by_row: Arrays, by_column: jax.Array) -> Any:
-        def tile(index: jax.Array, carry: Any) -> Any:
-            by_row, by_column = carry
-            across, down = divmod(index, row_tiles.count)
-            r, c = row_tiles.window(down), column_tiles.window(across)
-            for_rows, for_columns = visit(
-                tuple(map(r.read, rows)), tuple(map(c.read, columns)), _pairs(r, c, offset)
-            )
-            by_row = tuple(map(r.add, row_totals, by_row, for_rows))
-            return by_row, c.add(column_total, by_column, for_columns)
-
+        # Two loops, not one over all tiles: the GPU compiler's time grows with a loop's length.
         row_tiles, column_tiles = _Tiles(n, side), _Tiles(len(by_column), side)
-        return lax.fori_loop(0, row_tiles.count * column_tiles.count, tile, (by_row, by_column))
+
+        def strip(across: jax.Array, carry: Any) -> Any:
+            by_row, by_column = carry
+            c = column_tiles.window(across)
+            texts = tuple(map(c.read, columns))
+
+            def tile(down: jax.Array, carry: Any) -> Any:
+                by_row, so_far = carry
+                r = row_tiles.window(down)
+                for_rows, share = visit(tuple(map(r.read, rows)), texts, _pairs(r, c, offset))
+                pairs = zip(row_totals, by_row, for_rows, strict=True)
+                by_row = tuple(r.write(x, total.add(r.read(x), new)) for total, x, new in pairs)
+                return by_row, column_total.add(so_far, share)
+
+            by_row, so_far = lax.fori_loop(0, row_tiles.count, tile, (by_row, c.read(by_column)))
+            return by_row, c.write(by_column, so_far)
+
+        return lax.fori_loop(0, column_tiles.count, strip, (by_row, by_column))
 
     def block(*args: Any) -> Any:
         if layout.tile or n * devices <= _CPU_TILE:
@@ -130,7 +138,7 @@ def sweep(
 
     def ring_hop(hop: jax.Array, carry: Any) -> Any:
         visiting, by_row, by_column = carry
-        following = layout.shift(visiting)  # In flight while this block is worked on.
+        following = layout.shift(visiting)
         by_row, by_column = block(visiting, hop * n, by_row, by_column)
         return following, by_row, layout.shift(by_column)  # Home after a full turn.
 
@@ -162,10 +170,8 @@ class _Window(NamedTuple):
     def read(self, x: jax.Array) -> jax.Array:
         return lax.dynamic_slice_in_dim(x, self.start, self.size, allow_negative_indices=False)
 
-    def add(self, total: Total, x: jax.Array, share: jax.Array) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(
-            x, total.add(self.read(x), share), self.start, 0, allow_negative_indices=False
-        )
+    def write(self, x: jax.Array, part: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(x, part, self.start, 0, allow_negative_indices=False)
 
 
 class _Tiles:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import flax.linen as nn
 import jax
@@ -20,6 +20,34 @@ class Compute:
     """How a model is run. Apart from rounding, none of it changes the result."""
 
     dtype: str = "float32"
+    remat: str = "none"
+    attention: str = "xla"
+
+    def checkpoint(self, layer: _F, *, gathers: bool = False, in_loop: bool = False) -> _F:
+        """Applies `remat` to one layer.
+
+        Args:
+            layer: A pure function.
+            gathers: Whether it gathers its weights, which must then never be saved whole.
+            in_loop: Whether it is the body of a scan, where the compiler cannot undo a remat.
+        """
+        if self.remat == "none" and not gathers:
+            return layer
+        policy = {"none": _all_but_weights, "dots": _dots, "full": None}[self.remat]
+        return cast(_F, jax.checkpoint(layer, policy=policy, prevent_cse=not in_loop))
+
+
+def _dots(primitive: Any, *_: Any, **params: Any) -> bool:
+    """Keeps products with weights, and batch statistics. Attention's scores are too large."""
+    if primitive.name == "dot_general":
+        return not params["dimension_numbers"][1][0]
+    return primitive.name in ("conv_general_dilated", "psum")
+
+
+def _all_but_weights(primitive: Any, *_: Any, **__: Any) -> bool:
+    """Drops gathered arrays, and the casts and views that lead from them to a product."""
+    views = ("convert_element_type", "reshape", "transpose", "broadcast_in_dim", "squeeze")
+    return primitive.name not in ("all_gather", *views)
 
 
 def fold(keys: Keys, index: Any) -> Keys:
@@ -69,4 +97,5 @@ def run_stack(
         y: Any = block.apply({"params": params}, x, *shared, keys=fold(keys, index))
         return y, None
 
-    return lax.scan(layer, x, (owner.get_variable("params", name), jnp.arange(depth)))[0]
+    body = compute.checkpoint(layer, gathers=gather is not None, in_loop=True)
+    return lax.scan(body, x, (owner.get_variable("params", name), jnp.arange(depth)))[0]

@@ -53,6 +53,7 @@ class ImageTower(nn.Module):
         out_dim: The width of a final projection, if there is one.
         clip: CLIP's form: a norm before the blocks, a position for the class token, no bias in
             the patch embedding or the projection, and open_clip's initial weights.
+        patch_dropout: The share of each image's patches to drop in training.
         posemb_std: The initial spread of the position embeddings, if not the form's own.
     """
 
@@ -61,6 +62,7 @@ class ImageTower(nn.Module):
     pool_type: str = "map"
     out_dim: int | None = None
     clip: bool = False
+    patch_dropout: float = 0.0
     posemb_std: float = 0.0
 
     @nn.compact
@@ -83,6 +85,8 @@ class ImageTower(nn.Module):
         )
         position_init = _normal(self.posemb_std or width**-0.5)
         x += self.param("pos_embedding", position_init, (1, *x.shape[1:])).astype(x.dtype)
+        if self.patch_dropout and keys is not None:
+            x = _drop_patches(x, self.patch_dropout, fold(keys, 0))
         if self.pool_type == "tok":
             token = self.param("cls", small if self.clip else nn.initializers.zeros, (1, 1, width))
             if self.clip:
@@ -141,6 +145,13 @@ class TextTower(nn.Module):
         else:
             x = x[:, -1 if self.pool_type == "last" else 0]
         return _project(x, self.out_dim, spec, self.clip)
+
+
+def _drop_patches(x: Tokens, share: float, keys: Keys) -> Float[Array, "batch kept width"]:
+    patches = x.shape[1]
+    kept = max(1, int(patches * (1 - share)))
+    order = jax.vmap(lambda key: jax.random.permutation(key, patches))(keys)
+    return jnp.take_along_axis(x, order[:, :kept, None], axis=1)
 
 
 def _project(x: jax.Array, out_dim: int | None, spec: Transformer, clip: bool) -> jax.Array:

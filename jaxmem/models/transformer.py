@@ -79,7 +79,7 @@ class Attention(nn.Module):
             dense(heads, kernel_init=spec.inits.qkv, name=name)(source)
             for name, source in (("query", x), ("key", context), ("value", context))
         )
-        y = attend(q, k, v, valid, causal=spec.causal)
+        y = attend(q, k, v, valid, causal=spec.causal, implementation=spec.compute.attention)
         return dense(spec.width, (-2, -1), kernel_init=spec.inits.attention_out, name="out")(y)
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import sysconfig
+import time
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ class Cache:
     def __init__(self) -> None:
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self._folder = root / "jaxmem" / "plans"
+        self._created = time.time()
 
     def _path(self, key: Any) -> Path:
         flags = {k: x for k, x in os.environ.items() if k.startswith(_ENVIRONMENT)}
@@ -45,6 +47,8 @@ class Cache:
         """Stores `value` if it can. A cache that cannot be written only costs time."""
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
+            if any(os.path.getmtime(file) > self._created for file in _sources()):
+                return  # What ran may not be what is on disk now.
             sources = {file: _digest(file) for file in _sources()}
             self._path(key).write_text(json.dumps({"sources": sources, "value": value}))
 

@@ -34,7 +34,7 @@ def with_device_batch(config: ConfigDict, target: Target, examples: int) -> Conf
 
 def batch_unit(config: ConfigDict) -> int:
     """Returns the number that a device's batch must be a multiple of."""
-    return 1
+    return config.memory.microbatch or 1
 
 
 @dataclasses.dataclass
@@ -44,22 +44,20 @@ class Planner:
     Attributes:
         mem_fraction: JAX's share of a GPU, if not the environment's.
         cache: Where results are remembered.
-        requests: How many compiles were asked for, remembered ones included.
     """
 
     mem_fraction: float | None = None
     cache: Cache = dataclasses.field(default_factory=Cache)
-    requests: int = 0
 
     def step(self, config: ConfigDict, target: Target) -> Row:
         """Returns the peak, its parts and the verdict, from one compile."""
-        row = self._remembered(_compile_step, "step", config, target)
+        row = self._remembered(_compile_step, "Compiling the step", config, target)
         row.judge(target.capacity(self.mem_fraction))
         return row
 
     def loss(self, config: ConfigDict, target: Target) -> Row:
         """Returns the temporaries of a loss that couples examples and its gradient, alone."""
-        row = self._remembered(_compile_loss, "loss", config, target)
+        row = self._remembered(_compile_loss, "Compiling the loss", config, target)
         row.capacity_bytes = target.capacity(self.mem_fraction)
         return row
 
@@ -74,6 +72,10 @@ class Planner:
             self.add_loss(row, config, target)
         return row
 
+    def flops(self, config: ConfigDict, target: Target) -> int:
+        """Returns the step's FLOPs, from tracing alone."""
+        return self._remembered(_count_flops, "Counting FLOPs", config, target).flops or 0
+
     def add_loss(self, row: Row, config: ConfigDict, target: Target) -> None:
         """Fills in the loss's own share, where the trainer's loss can stand alone."""
         loss = self.loss(config, target)
@@ -82,13 +84,14 @@ class Planner:
     def _remembered(
         self, compute: Callable[[Step, Target], Row], what: str, config: ConfigDict, target: Target
     ) -> Row:
-        self.requests += 1
         key = what, plain(config), str(target), target.kind
         if (found := self.cache.get(key)) is not None:
             return Row(**found)
         batch, began = config.input.batch_size, time.perf_counter()
-        _log.info("Compiling the %s for %s, batch %s ...", what, target, f"{batch:,}")
+        _log.info("%s for %s, batch %s ...", what, target, f"{batch:,}")
+        config, notes = _compilable(config, target)
         row = compute(Step(config, target.devices()), target)
+        row.notes += notes
         _log.info("  took %.1f s", time.perf_counter() - began)
         if row.peak_bytes or not row.error:  # Other refusals may be the installation's fault.
             self.cache.put(key, dataclasses.asdict(row))
@@ -102,6 +105,20 @@ def set_slope(row: Row, other: Row) -> None:
         run = examples - other.batch_size // other.devices
         row.bytes_per_example = round((row.peak_bytes - other.peak_bytes) / run)
         row.fixed_bytes = row.peak_bytes - examples * row.bytes_per_example
+
+
+def _compilable(config: ConfigDict, target: Target) -> tuple[ConfigDict, list[str]]:
+    """Replaces cuDNN attention, which compiles only where there is a real GPU, and says so."""
+    on_gpu = target.devices()[0].platform == "gpu"
+    if config.memory.attention != "cudnn" or (on_gpu and target.present):
+        return config, []
+    why = "compiles only with a GPU attached" if on_gpu else "cannot train on this target"
+    note = f"memory.attention=cudnn {why}, so blockwise was planned instead."
+    return override(config, {"memory.attention": "blockwise"}), [note]
+
+
+def _count_flops(step: Step, target: Target) -> Row:
+    return Row(target.name, target.count, flops=costs.flops(step.trace()))
 
 
 def _compile_step(step: Step, target: Target) -> Row:
@@ -130,11 +147,6 @@ def _trace_loss(step: Step) -> Any:
     """Traces the trainer's loss, and its gradient for the outputs and the scalar parameters."""
     trainer, split = step.trainer, NamedSharding(step.mesh, P(AXIS))
 
-    def mapped(f: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
-        return jax.shard_map(
-            f, mesh=step.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-        )
-
     def forward(variables: Variables, batch: Batch) -> Any:
         keys = jax.random.split(jax.random.key(0), len(jax.tree.leaves(batch)[0]))
         return trainer.forward(variables, step.pipeline.device(batch), Context(keys, AXIS))
@@ -150,9 +162,11 @@ def _trace_loss(step: Step) -> Any:
         return by_output, jax.lax.psum(jax.tree.map(jnp.float32, (by_scalar, loss)), AXIS)
 
     variables = step.state.variables
-    outputs = jax.eval_shape(mapped(forward, (P(), P(AXIS)), P(AXIS)), variables, step.batch)
+    outputs = jax.eval_shape(
+        step.shard_map(forward, (P(), P(AXIS)), P(AXIS)), variables, step.batch
+    )
     outputs = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=split), outputs
     )
-    jitted = jax.jit(mapped(gradient, (P(), P(AXIS), P(AXIS)), (P(AXIS), P())))
+    jitted = jax.jit(step.shard_map(gradient, (P(), P(AXIS), P(AXIS)), (P(AXIS), P())))
     return jitted.trace(variables, outputs, step.batch)

@@ -10,10 +10,10 @@ from ml_collections import ConfigDict
 from jaxmem import devices
 from jaxmem.config.load import override, plain
 from jaxmem.config.values import split_commas
-from jaxmem.engine.step import check_batch
+from jaxmem.engine import settings as memory_settings
 from jaxmem.errors import UserError
 from jaxmem.planner import targets
-from jaxmem.planner.planning import with_device_batch
+from jaxmem.planner.planning import batch_unit, with_device_batch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +50,11 @@ def _variants(
                 f"--vary takes KEY=A,B, as in loss.collective=ppermute,psum, not {flag!r}."
             )
         axes.setdefault(key.removeprefix("config."), []).extend(split_commas(values))
-    for values in itertools.product(*axes.values()):
-        variant = override(config, dict(zip(axes, values, strict=True)))
+    for texts in itertools.product(*axes.values()):
+        variant = override(config, dict(zip(axes, texts, strict=True)))
         yield (
             variant,
-            {key: _read(variant, key, text) for key, text in zip(axes, values, strict=True)},
+            {key: _read(variant, key, text) for key, text in zip(axes, texts, strict=True)},
         )
 
 
@@ -73,10 +73,18 @@ def cases(
     on: Sequence[targets.Target],
     vary: Sequence[str],
     per_device_batch: int | None,
-    *,
-    check: bool = True,
+    search: str | None = None,
 ) -> list[Case]:
-    """Returns every variant on every target. If none can run, that is the user's error."""
+    """Returns every variant on every target. If none can run, that is the user's error.
+
+    A `search`, "max_batch" or "fit", chooses some keys itself, so their values cannot be wrong.
+    """
+
+    def free(variant: ConfigDict, target: targets.Target) -> dict[str, Any]:
+        if search == "max_batch":
+            return {"input.batch_size": target.count * batch_unit(variant)}
+        return {"memory.microbatch": 0, "memory.sharding": "replicate"} if search else {}
+
     found = []
     for (variant, settings), target in itertools.product(_variants(config, vary), on):
         if per_device_batch:
@@ -84,8 +92,7 @@ def cases(
                 raise UserError("Give --per_device_batch or --vary input.batch_size, not both.")
             variant = with_device_batch(variant, target, per_device_batch)
         try:
-            if check:
-                check_batch(variant, target.count)
+            memory_settings.check(override(variant, free(variant, target)), target.count)
             found.append(Case(variant, target, settings))
         except UserError as error:
             found.append(Case(variant, target, settings, str(error)))

@@ -50,7 +50,7 @@ def summary(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
             _sized("loss peak", "loss_peak_bytes"),
             ("FLOPs", lambda row: row.flops and units.count(row.flops)),
             ("collectives", lambda row: row.collective_count and f"{row.collective_count:,}"),
-            _sized("their size", "collective_bytes"),
+            _sized("sent", "collective_bytes"),
             _sized("measured peak", "measured_bytes"),
             (
                 "measured step",
@@ -87,9 +87,13 @@ def remarks(rows: Sequence[Row]) -> list[str]:
             "GPU plans see neither NCCL's buffers nor the workspace that autotuning picks."
         )
     if any(row.loss_peak_bytes for row in rows):
-        lines.append("On TPUs, 'loss peak' adds on-chip memory and arguments to 'loss alone'.")
+        lines.append(
+            "On TPUs, 'loss alone' omits on-chip memory; 'loss peak' is the compiler's own peak."
+        )
     for row in rows:
-        name = ", ".join([f"{row.target}:{row.devices}", f"batch {row.batch_size:,}"])
+        name = f"{row.target}:{row.devices}" + (
+            f", batch {row.batch_size:,}" if row.batch_size else ""
+        )
         name += "".join(f", {key}={value}" for key, value in row.settings.items())
         lines += [f"{name}: {text}" for text in (row.error, *row.notes) if text]
     return lines

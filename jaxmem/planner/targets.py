@@ -174,6 +174,7 @@ def _require_compiler(name: str) -> None:
 
 @functools.cache
 def _gpus(name: str, count: int) -> list[Any]:
+    devices.load_gpu_compiler()
     gpu = _GPUS[name]
     major, minor = gpu.capability
     # A stream_executor.GpuTargetConfigProto, in protobuf's text format.

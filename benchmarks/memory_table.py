@@ -1,0 +1,98 @@
+"""Prints jaxmem's compiled memory beside figures that others measured on hardware."""
+
+import argparse
+from typing import Any
+
+import tabulate
+
+from jaxmem import devices, units
+from jaxmem.config import load_config
+from jaxmem.engine.step import Step
+from jaxmem.planner import Row
+from jaxmem.planner.breakdown import resident_parts
+from jaxmem.planner.planning import Planner
+from jaxmem.planner.targets import parse
+
+CLIP, SIGLIP = "configs/clip_b32.py", "configs/siglip_b16.py"
+ACCUMULATE = {"memory.microbatch": 128}
+CASES: list[tuple[str, str, int, dict[str, Any], str]] = [
+    (CLIP, "rtx4090:8", 8 * 2048, {}, "about 20 GB (open_clip)"),
+    (CLIP, "rtx4090:8", 8 * 352, {}, "7 to 8 GB (open_clip)"),
+    (SIGLIP, "tpu-v4:4", 12_288, {}, "batch 4,096 fits (SigLIP paper)"),
+    (SIGLIP, "rtx4090:1", 32_768, ACCUMULATE, ""),
+    (
+        SIGLIP,
+        "a100-80:8",
+        2**21,
+        ACCUMULATE | {"prefetch_to_device": 0},
+        "batch 800k fits (Inf-CL)",
+    ),
+    (SIGLIP, "h100:8", 8 * 256, {}, ""),
+    (SIGLIP, "h100:256", 256 * 256, {}, ""),
+]
+LOCKED = [("img/.*", None), (".*", {})]
+LEVERS: dict[str, dict[str, Any]] = {
+    "none": {},
+    "`dtype=float32`": {"dtype": "float32"},
+    "`memory.remat=dots`": {"memory.remat": "dots"},
+    "`memory.remat=full`": {"memory.remat": "full"},
+    "`memory.microbatch=16`": {"memory.microbatch": 16},
+    "`memory.attention=blockwise`": {"memory.attention": "blockwise"},
+    "`memory.sharding=optimizer`": {"memory.sharding": "optimizer"},
+    "`memory.sharding=fsdp`": {"memory.sharding": "fsdp"},
+    "Adafactor": {"optax_name": "big_vision.scale_by_adafactor", "optax": {}},
+    "patch dropout 0.5": {"model.image.patch_dropout": 0.5},
+    "locked image tower": {"schedule": LOCKED},
+    "`full`, micro-batch 16 and `fsdp`": {
+        "memory": dict(remat="full", microbatch=16, sharding="fsdp")
+    },
+}
+
+
+def plan(config: str, target: str, batch: int, overrides: dict[str, Any]) -> Row:
+    loaded = load_config(config, overrides | {"input.batch_size": batch})
+    return Planner().step(loaded, parse(target)[0])
+
+
+def peers() -> None:
+    table = []
+    for config, target, batch, overrides, published in CASES:
+        row = plan(config, target, batch, overrides)
+        keys = ", ".join(f"`{key}={value}`" for key, value in overrides.items())
+        verdict = f"{units.memory(row.peak_bytes)}, {'fits' if row.fits else 'does not fit'}"
+        table.append(
+            [config.removeprefix("configs/"), target, f"{batch:,}", keys, verdict, published]
+        )
+    headings = "Config", "Target", "Batch", "Overrides", "jaxmem (compiled)", "Published (measured)"
+    print(tabulate.tabulate(table, headings, "github", disable_numparse=True))
+    for sharding in "replicate", "fsdp":
+        large = load_config(f"{SIGLIP}:variant=L/14", {"memory.sharding": sharding})
+        parts = resident_parts(Step(large, parse("h100:16")[0].devices()))
+        state = units.memory(parts["weights"] + parts["optimizer_state"])
+        print(f"L/14 weights and optimizer state on 16 devices, {sharding}: {state}")
+
+
+def levers() -> None:
+    rows = {
+        name: plan(SIGLIP, "a100-80:8", 8 * 128, {"memory.remat": "none"} | overrides)
+        for name, overrides in LEVERS.items()
+    }
+    base = rows["none"].flops or 0
+    table = [
+        [
+            name,
+            units.memory(x.peak_bytes),
+            f"{(x.flops or 0) / base:.2f}×",
+            units.memory(x.collective_bytes),
+        ]
+        for name, x in rows.items()
+    ]
+    print(tabulate.tabulate(table, ("Lever", "Peak", "FLOPs", "Collectives"), "github"))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--levers", action="store_true", help="print what each lever saves instead")
+    args = parser.parse_args()
+    devices.start(fake_devices=1)
+    levers() if args.levers else peers()

@@ -1,0 +1,197 @@
+"""Memory settings change the cost, never the result."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.extend
+import numpy as np
+import pytest
+from support import (
+    TOY,
+    assert_trees_close,
+    controls,
+    random_batch,
+    random_state,
+    random_variables,
+    tiny_config,
+)
+
+from jaxmem import trees
+from jaxmem.config import load_config
+from jaxmem.engine import settings
+from jaxmem.engine.step import Step, shardings
+from jaxmem.errors import UserError
+from jaxmem.planner.breakdown import resident_parts
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+TOWER = dict(width=32, depth=2, mlp_dim=64, num_heads=2, dropout=0.2)
+STOCHASTIC = {
+    "model.image": TOWER | dict(patch_size=4, patch_dropout=0.5),
+    "model.text": TOWER,
+    "optax_name": "big_vision.scale_by_adafactor",
+    # A larger epsilon, so that rounding noise in gradients that are truly zero is not blown up.
+    "optax": dict(eps=1e-6, dtype_momentum="float32"),
+    "grad_clip_norm": 0.1,
+    "lr": 1.0,
+}
+EVERYTHING = dict(microbatch=2, remat="full", attention="blockwise", sharding="fsdp")
+
+
+def step_with(memory, devices=4, **more):
+    return Step(tiny_config(STOCHASTIC | {"memory": memory} | more), jax.devices()[:devices])
+
+
+def outcome(step):
+    """Returns the raw gradients, and the change that one real step makes to the weights."""
+    state, batch = random_state(step), step.put(random_batch(step))
+
+    def both(state, batch, controls):
+        gradients = step.gradients(state.variables, batch, controls).params
+        return gradients, step._step(state, batch, controls)
+
+    gradients, (new, metrics) = jax.device_get(jax.jit(both)(state, batch, controls(step)))
+    change = jax.tree.map(np.subtract, new.variables.params, random_variables(step).params)
+    assert metrics["l2_grads"] > 2 * step.config.grad_clip_norm
+    return gradients, change, metrics
+
+
+@functools.cache
+def plain(kind="sigmoid"):
+    return outcome(step_with({}, devices=1, **{"loss.kind": kind}))
+
+
+@pytest.mark.parametrize(
+    ("memory", "devices", "kind"),
+    [
+        (EVERYTHING, 4, "sigmoid"),
+        slow(dict(microbatch=1), 4, "sigmoid"),
+        slow(dict(remat="dots"), 4, "sigmoid"),
+        slow(dict(remat="full"), 4, "sigmoid"),
+        slow(dict(attention="blockwise"), 4, "sigmoid"),
+        slow(dict(sharding="optimizer"), 4, "sigmoid"),
+        slow(dict(sharding="fsdp"), 8, "sigmoid"),
+        slow(
+            dict(microbatch=4, remat="dots", attention="blockwise", sharding="optimizer"),
+            2,
+            "softmax",
+        ),
+    ],
+    ids=str,
+)
+def test_gradients_and_updates_equal_the_plain_steps(memory, devices, kind):
+    actual = outcome(step_with(memory, devices, **{"loss.kind": kind}))
+    for got, expected in zip(actual, plain(kind), strict=True):
+        assert_trees_close(got, expected, 1e-4)
+
+
+@pytest.mark.parametrize("more", [{"spmd": "pmap"}, {"memory.sharding": "fsdp"}], ids=str)
+def test_an_uncoupled_weighted_loss_accumulates_exactly(more):
+    def run(overrides, devices):
+        config = load_config(TOY, {"model.dropout": 0.3, "optax_name": "identity"} | overrides)
+        step = Step(config, jax.devices()[:devices])
+        program = step.trace().lower().compile()
+        state, metrics = program(random_state(step), step.put(random_batch(step)), controls(step))
+        return jax.device_get((state.variables, metrics))
+
+    assert_trees_close(run({"memory.microbatch": 2} | more, 2), run({}, 1), 1e-5)
+
+
+def loops_around(jaxpr, names, depth=0):
+    """Yields, for each such collective on an array, its size and how many loops enclose it."""
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in names:
+            yield from ((x.aval.size, depth) for x in eqn.outvars)
+        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+            yield from loops_around(inner, names, depth + (eqn.primitive.name == "scan"))
+
+
+@pytest.mark.parametrize("sharding", ["replicate", "optimizer"])
+def test_gradients_are_reduced_once_a_step(sharding):
+    for step in (
+        step_with(dict(microbatch=1, sharding=sharding)),
+        Step(
+            load_config(TOY, {"memory": dict(microbatch=1, sharding=sharding)}), jax.devices()[:4]
+        ),
+    ):
+        reductions = list(loops_around(step.trace().jaxpr, ("psum", "reduce_scatter")))
+        assert len(reductions) >= len(step.optimizer.trained)
+        assert {depth for _, depth in reductions} == {0}
+
+
+def test_fsdp_gathers_one_layer_at_a_time():
+    gathers = set(loops_around(step_with(dict(sharding="fsdp")).trace().jaxpr, ("all_gather",)))
+    assert (32 * 64, 1) in gathers
+    assert max(size for size, _ in gathers) == 32 * 64
+
+
+@pytest.mark.parametrize("remat", ["none", "dots", "full"])
+def test_the_program_does_not_lengthen_with_depth(remat):
+    def operations(depth):
+        step = step_with(dict(remat=remat), 1, **{"model.image.depth": depth})
+        return step.trace().lower().as_text().count("stablehlo.")
+
+    assert operations(3) == operations(40)
+
+
+def test_sharding_divides_the_state():
+    def state_bytes(sharding):
+        config = load_config("configs/siglip_b16.py:variant=S/16", {"memory.sharding": sharding})
+        parts = resident_parts(Step(config, jax.devices()[:8]))
+        return np.array([parts["weights"], parts["optimizer_state"]])
+
+    whole = state_bytes("replicate")
+    np.testing.assert_allclose(whole / state_bytes("optimizer"), [1, 8], rtol=0.02)
+    np.testing.assert_allclose(whole / state_bytes("fsdp"), [8, 8], rtol=0.02)
+
+
+def test_predictions_do_not_depend_on_the_sharding():
+    def embed(memory):
+        step = step_with(memory)
+        variables = jax.device_put(random_variables(step), shardings(step.state.variables))
+        return step.predict(variables, "image", step.put(random_batch(step)), step.pipeline.device)
+
+    assert_trees_close(embed(EVERYTHING), embed({}), 1e-5)
+
+
+def test_bfloat16_momentum_halves_its_state():
+    adam = {"optax_name": "scale_by_adam"}
+    full, half = (
+        resident_parts(step_with({}, **adam, optax=options))["optimizer_state"]
+        for options in ({}, {"mu_dtype": "bfloat16"})
+    )
+    assert half == pytest.approx(0.75 * full, rel=1e-3)
+
+
+def test_clip_b32_is_the_published_model():
+    step = Step(load_config("configs/clip_b32.py"), jax.devices()[:1])
+    params = trees.flatten(step.state.variables.params)
+    assert sum(x.size for x in params.values()) == 151_277_313
+    decayed = {name for name, wd in step.optimizer._wd.items() if wd}
+    assert {"txt/Embed_0/embedding", "img/embedding/kernel", "img/head/kernel"} <= decayed
+    assert not [
+        name for name in decayed if name.endswith(("bias", "scale", "pos_embedding", "cls"))
+    ]
+    assert "bf16[32768,25,768]" in str(step.trace().jaxpr)  # 24 of 49 patches, and the class token.
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"memory.microbatch": 3}, "does not divide the 4 examples .* Use 1, 2, 4, or 0"),
+        ({"memory.microbatch": 8}, "Use 1, 2, 4, or 0"),
+        ({"memory.sharding": "fsdp", "spmd": "pmap"}, "Use spmd=shard_map"),
+        ({"memory.attention": "cudnn"}, "needs dtype=bfloat16"),
+        ({"memory.attention": "cudnn", "dtype": "bfloat16"}, "needs an NVIDIA GPU"),
+    ],
+)
+def test_settings_that_cannot_combine(overrides, message):
+    with pytest.raises(UserError, match=message):
+        Step(tiny_config(overrides), jax.devices()[:4])
+
+
+def test_batch_statistics_refuse_micro_batches():
+    config = load_config(TOY, {"memory.microbatch": 2})
+    trainer = dataclasses.replace(Step(config, jax.devices()[:1]).trainer, batch_statistics=True)
+    with pytest.raises(UserError, match="batch statistics"):
+        settings.check_trainer(config, trainer, "cpu")
