@@ -28,6 +28,8 @@ def compile_if_it_fits(step: Step, force: bool) -> tuple[Any, int]:
     if compiled is None:
         raise DoesNotFit(f"The compiler refused the step: {footprint.refusal}")
     row = step_row(step, footprint, "local")
+    for note in row.notes:
+        _log.warning(note)
     row.judge(capacity_of(devices))
     assert row.peak_bytes is not None
     assert row.parts is not None

@@ -79,7 +79,7 @@ def _forward(
         stats = (_common.rival(cosine, pairs),) if with_stats else ()
         return (loss.sum(axis=1), g.sum(axis=1), dx, *stats), dy
 
-    gradient = Total(x.shape[1:])
+    gradient = Total(x.shape[1:], dtype=x.dtype)
     totals = (Total(), Total(), gradient, *((_common.RIVAL,) if with_stats else ()))
     (loss, db, dx, *rivals), dy = sweep(visit, (x,), (y,), totals, gradient, layout)
     dt = jnp.sum(dx * x)

@@ -93,7 +93,7 @@ def _backward(layout: Layout, with_stats: bool, saved: Arrays, cotangents: Any) 
         return (dx,), dy
 
     rows, columns = (x, jnp.logaddexp(by_row, own), missed), (y, jnp.logaddexp(by_column, own))
-    gradient = Total(x.shape[1:])
+    gradient = Total(x.shape[1:], dtype=x.dtype)
     (dx,), dy = sweep(visit, rows, columns, (gradient,), gradient, layout)
     scale = cotangents[0] / 2
     dt = scale * jnp.sum(dx * x)

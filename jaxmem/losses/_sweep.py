@@ -6,6 +6,7 @@ here is differentiated, so neither memory nor compile time depends on the number
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from jax import lax
 
 LOWEST = -1e30
 """Stands for minus infinity, without the NaN of its differences."""
-_CPU_TILE, _ACCELERATOR_TILE = 512, 1024
+_CPU_TILE, _ACCELERATOR_TILE = 512, 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +53,14 @@ class Pairs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Total:
-    """A float32 result for each row or column: its `shape`, and how the tiles' shares `add` up."""
+    """A result for each row or column: its `shape`, and how the tiles' shares `add` up.
+
+    They add up in float32. Once complete, a total may be rounded to `dtype`.
+    """
 
     shape: tuple[int, ...] = ()
     add: Callable[[jax.Array, jax.Array], jax.Array] = jnp.add
+    dtype: Any = jnp.float32
 
     def empty(self, length: int, like: jax.Array) -> jax.Array:
         start = 0.0 if self.add is jnp.add else LOWEST
@@ -110,21 +115,17 @@ def sweep(
         # Two loops, not one over all tiles: the GPU compiler's time grows with a loop's length.
         row_tiles, column_tiles = _Tiles(n, side), _Tiles(len(by_column), side)
 
-        def strip(across: jax.Array, carry: Any) -> Any:
+        def tile(across: jax.Array, down: jax.Array, carry: Any) -> Any:
             by_row, by_column = carry
-            c = column_tiles.window(across)
-            texts = tuple(map(c.read, columns))
+            r, c = row_tiles.window(down), column_tiles.window(across)
+            for_rows, for_columns = visit(
+                tuple(map(r.read, rows)), tuple(map(c.read, columns)), _pairs(r, c, offset)
+            )
+            by_row = tuple(map(r.add, row_totals, by_row, for_rows))
+            return by_row, c.add(column_total, by_column, for_columns)
 
-            def tile(down: jax.Array, carry: Any) -> Any:
-                by_row, so_far = carry
-                r = row_tiles.window(down)
-                for_rows, share = visit(tuple(map(r.read, rows)), texts, _pairs(r, c, offset))
-                pairs = zip(row_totals, by_row, for_rows, strict=True)
-                by_row = tuple(r.write(x, total.add(r.read(x), new)) for total, x, new in pairs)
-                return by_row, column_total.add(so_far, share)
-
-            by_row, so_far = lax.fori_loop(0, row_tiles.count, tile, (by_row, c.read(by_column)))
-            return by_row, c.write(by_column, so_far)
+        def strip(across: jax.Array, carry: Any) -> Any:
+            return lax.fori_loop(0, row_tiles.count, functools.partial(tile, across), carry)
 
         return lax.fori_loop(0, column_tiles.count, strip, (by_row, by_column))
 
@@ -146,7 +147,8 @@ def sweep(
         by_row, mine = carry
         visiting = tuple(layout.broadcast(x, owner) for x in columns)
         by_row, share = block(visiting, (me - owner) * n, by_row, empty)
-        return by_row, jnp.where(me == owner, column_total.over_devices(share, axis), mine)
+        complete = column_total.over_devices(share, axis).astype(mine.dtype)
+        return by_row, jnp.where(me == owner, complete, mine)
 
     if devices == 1:
         return block(columns, 0, by_row, empty)
@@ -154,7 +156,7 @@ def sweep(
     if layout.collective == "ppermute":
         return lax.fori_loop(0, devices, ring_hop, (columns, by_row, empty))[1:]
     if layout.collective == "psum":
-        return lax.fori_loop(0, devices, psum_hop, (by_row, empty))
+        return lax.fori_loop(0, devices, psum_hop, (by_row, empty.astype(column_total.dtype)))
     everyone = lax.all_gather(columns, axis, tiled=True)
     by_row, share = block(everyone, me * n, by_row, column_total.empty(devices * n, rows[0]))
     if column_total.add is jnp.add:
@@ -170,8 +172,10 @@ class _Window(NamedTuple):
     def read(self, x: jax.Array) -> jax.Array:
         return lax.dynamic_slice_in_dim(x, self.start, self.size, allow_negative_indices=False)
 
-    def write(self, x: jax.Array, part: jax.Array) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(x, part, self.start, 0, allow_negative_indices=False)
+    def add(self, total: Total, x: jax.Array, share: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(
+            x, total.add(self.read(x), share), self.start, 0, allow_negative_indices=False
+        )
 
 
 class _Tiles:

@@ -36,11 +36,22 @@ def attend(
             of 8 up to 128 get `blockwise` instead.
     """
     if implementation == "xla" or q.shape[1] == 1:
-        weights = jax.nn.softmax(_scores(q, k, _allowed(q, k, valid, causal, 0)))
-        return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
+        weights = _softmax(_scores(q, k, _allowed(q, k, valid, causal, 0)))
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
     if implementation == "cudnn" and valid is None and q.shape[-1] in range(8, 129, 8):
-        return jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation="cudnn")
+        return _cudnn(q, k, v, causal)
     return _blockwise(causal, q, k, v, valid)
+
+
+def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -> jax.Array:
+    """JAX trains through cuDNN only at even lengths, so an odd one gets a masked extra token."""
+    queries, lengths = q.shape[1], None
+    if k.shape[1] % 2:
+        lengths = jnp.full(len(k), k.shape[1], jnp.int32)
+    q, k, v = (jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)]) for x in (q, k, v))
+    return jax.nn.dot_product_attention(
+        q, k, v, is_causal=causal, key_value_seq_lengths=lengths, implementation="cudnn"
+    )[:, :queries]
 
 
 def _allowed(q: jax.Array, k: jax.Array, valid: Any, causal: bool, first: Any) -> Any:
@@ -53,8 +64,30 @@ def _allowed(q: jax.Array, k: jax.Array, valid: Any, causal: bool, first: Any) -
 
 
 def _scores(q: jax.Array, k: jax.Array, allowed: Any) -> jax.Array:
-    scores = _einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
+    """They are the largest arrays of a step, so they stay in the compute dtype."""
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
     return scores if allowed is None else jnp.where(allowed, scores, _MASKED)
+
+
+@jax.custom_vjp
+def _softmax(scores: jax.Array) -> jax.Array:
+    """Saves only its result, which the next matmul saves anyway, and no float32 copy."""
+    return jax.nn.softmax(scores.astype(jnp.float32)).astype(scores.dtype)
+
+
+def _softmax_forward(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+    weights = _softmax(scores)
+    return weights, weights
+
+
+def _softmax_backward(weights: jax.Array, d_weights: jax.Array) -> tuple[jax.Array]:
+    p = weights.astype(jnp.float32)
+    return (
+        (p * (d_weights - jnp.sum(p * d_weights, axis=-1, keepdims=True))).astype(weights.dtype),
+    )
+
+
+_softmax.defvjp(_softmax_forward, _softmax_backward)
 
 
 def _to_blocks(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -77,7 +110,7 @@ def _blockwise(causal: bool, q: jax.Array, k: jax.Array, v: jax.Array, valid: An
 def _forward(causal: bool, q: jax.Array, k: jax.Array, v: jax.Array, valid: Any) -> Any:
     def block(inputs: Any) -> Any:
         q, first = inputs
-        scores = _scores(q, k, _allowed(q, k, valid, causal, first))
+        scores = _scores(q, k, _allowed(q, k, valid, causal, first)).astype(jnp.float32)
         top = scores.max(axis=-1, keepdims=True)
         weights = jnp.exp(scores - top)
         total = weights.sum(axis=-1, keepdims=True)
@@ -96,8 +129,8 @@ def _backward(causal: bool, saved: Any, d_out: jax.Array) -> Any:
         allowed = _allowed(q, k, valid, causal, first)
         weights = jnp.exp(_scores(q, k, allowed) - top[..., None]) / total[..., None]
         dv += _einsum("bhqk,bqhd->bkhd", weights.astype(v.dtype), d_out)
-        d_weights = _einsum("bqhd,bkhd->bhqk", d_out, v)
-        d_scores = weights * (d_weights - jnp.sum(weights * d_weights, axis=-1, keepdims=True))
+        d_weights = jnp.einsum("bqhd,bkhd->bhqk", d_out, v)
+        (d_scores,) = _softmax_backward(weights, d_weights)
         d_scores = d_scores if allowed is None else jnp.where(allowed, d_scores, 0)
         d_scores = (d_scores * q.shape[-1] ** -0.5).astype(q.dtype)
         dk += _einsum("bhqk,bqhd->bkhd", d_scores, q)

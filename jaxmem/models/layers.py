@@ -50,6 +50,35 @@ def _all_but_weights(primitive: Any, *_: Any, **__: Any) -> bool:
     return primitive.name not in ("all_gather", *views)
 
 
+def recomputed(cheap: _F) -> _F:
+    """Saves only the inputs of an elementwise function for the backward pass, at any `remat`.
+
+    Autodiff would save several intermediates of their size, and XLA cannot fuse those away
+    between the two loops of a scanned model.
+    """
+    return cast(_F, jax.checkpoint(cheap, prevent_cse=False))
+
+
+class LayerNorm(nn.Module):
+    """`nn.LayerNorm` with float32 statistics, which saves only its input."""
+
+    epsilon: float
+    dtype: str
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        def normalise(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+            x = x.astype(jnp.float32)
+            x -= x.mean(axis=-1, keepdims=True)
+            x *= lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon)
+            return (x * scale + bias).astype(self.dtype)
+
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        return recomputed(normalise)(
+            x, scale, self.param("bias", nn.initializers.zeros, scale.shape)
+        )
+
+
 def fold(keys: Keys, index: Any) -> Keys:
     """Derives each example's key for one layer or one draw."""
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, index)

@@ -5,6 +5,7 @@ import dataclasses
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmem.models.layers import Gather, Keys, dropout, fold
@@ -15,9 +16,10 @@ _TORCH_LINEAR = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
 class PatchEmbedding(nn.Module):
-    """A convolution whose stride is its size, computed as one matmul.
+    """A convolution whose stride is its size. Pixels beyond the last whole patch are dropped.
 
-    Pixels beyond the last whole patch are dropped.
+    A TPU convolves straight from the uint8 batch, and saves no copy of it. Elsewhere it is one
+    matmul, which needs no workspace that a plan could not foresee.
     """
 
     spec: Transformer
@@ -35,9 +37,18 @@ class PatchEmbedding(nn.Module):
             self.spec.compute.dtype,
         )
         kernel = self.param("kernel", self.kernel_init, (p, q, channels, width))
-        x = image[:, : rows * p, : columns * q].astype(dtype)
-        x = x.reshape(n, rows, p, columns, q * channels).swapaxes(2, 3)
-        x = x.reshape(n, rows * columns, -1) @ kernel.astype(dtype).reshape(-1, width)
+
+        def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+            layout = "NHWC", "HWIO", "NHWC"
+            y = lax.conv_general_dilated(x, kernel, (p, q), "VALID", dimension_numbers=layout)
+            return y.reshape(n, rows * columns, width)
+
+        def multiply(x: jax.Array, kernel: jax.Array) -> jax.Array:
+            x = x[:, : rows * p, : columns * q].reshape(n, rows, p, columns, -1).swapaxes(2, 3)
+            return x.reshape(n, rows * columns, -1) @ kernel.reshape(-1, width)
+
+        inputs = image.astype(dtype), kernel.astype(dtype)
+        x = lax.platform_dependent(*inputs, tpu=convolve, default=multiply)
         if self.use_bias:
             x += self.param("bias", nn.initializers.zeros, (width,)).astype(dtype)
         return x

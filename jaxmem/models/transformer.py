@@ -11,7 +11,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxmem.models.attention import attend
-from jaxmem.models.layers import Compute, Gather, Keys, dropout, fold, run_stack
+from jaxmem.models.layers import (
+    Compute,
+    Gather,
+    Keys,
+    LayerNorm,
+    dropout,
+    fold,
+    recomputed,
+    run_stack,
+)
 
 STACKED = r"(.*/)?encoderblock/.*"
 """Matches the parameters that have a leading depth axis."""
@@ -61,8 +70,8 @@ class Transformer:
     inits: Inits = dataclasses.field(default_factory=Inits)
     compute: Compute = dataclasses.field(default_factory=Compute)
 
-    def norm(self, name: str) -> nn.LayerNorm:
-        return nn.LayerNorm(self.epsilon, dtype=self.compute.dtype, name=name)
+    def norm(self, name: str) -> LayerNorm:
+        return LayerNorm(self.epsilon, self.compute.dtype, name=name)
 
 
 class Attention(nn.Module):
@@ -93,7 +102,8 @@ class MlpBlock(nn.Module):
         spec = self.spec
         bias = nn.initializers.normal(spec.inits.mlp_bias_std)
         dense = functools.partial(nn.Dense, dtype=spec.compute.dtype, bias_init=bias)
-        y = ACTIVATIONS[spec.activation](dense(spec.mlp_dim, kernel_init=spec.inits.mlp_in)(x))
+        y = dense(spec.mlp_dim, kernel_init=spec.inits.mlp_in)(x)
+        y = recomputed(ACTIVATIONS[spec.activation])(y)
         return dense(spec.width, kernel_init=spec.inits.mlp_out)(dropout(y, spec.dropout, keys))
 
 

@@ -36,6 +36,7 @@ def step_row(step: Step, footprint: Footprint, target: str) -> Row:
     activations in turn. So gradients are counted at their full size, and activations get the rest.
     """
     row = Row(target, step.mesh.size, step.config.input.batch_size, error=footprint.refusal)
+    row.notes += footprint.notes
     if footprint.peak is not None:
         parts = resident_parts(step)
         row.peak_bytes = footprint.peak + device_bytes(step.batch) * step.config.prefetch_to_device

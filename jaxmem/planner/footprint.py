@@ -22,12 +22,14 @@ class Footprint:
         temporaries: What the program needs between its start and its end.
         compiler_peak: XLA's own peak. A TPU's counts on-chip memory; a CPU's omits temporaries.
         refusal: Why there is no program, if there is none. `peak` may still be known.
+        notes: What was compiled in place of what was asked for.
     """
 
     peak: int | None = None
     temporaries: int | None = None
     compiler_peak: int | None = None
     refusal: str | None = None
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, compiled: Any) -> "Footprint":
@@ -38,12 +40,22 @@ class Footprint:
 
 def compile_traced(traced: Any, *, quiet: bool = True) -> tuple[Any, Footprint]:
     """Returns the program and its footprint. If the compiler refuses, the program is None."""
-    try:
-        with devices.muted() if quiet else contextlib.nullcontext():
-            compiled = traced.lower().compile()
-    except jax.errors.JaxRuntimeError as error:
-        return None, _refusal(str(error))
-    return compiled, Footprint.of(compiled)
+    lowered = traced.lower()
+
+    def attempt(options: dict[str, Any] | None) -> tuple[Any, Footprint]:
+        try:
+            with devices.muted() if quiet else contextlib.nullcontext():
+                compiled = lowered.compile(options)
+        except jax.errors.JaxRuntimeError as error:
+            return None, _refusal(str(error))
+        return compiled, Footprint.of(compiled)
+
+    compiled, footprint = attempt(None)
+    if "tile sizes" in (footprint.refusal or ""):  # A fault of JAX 0.10's Triton matmuls.
+        compiled, footprint = attempt({"xla_gpu_enable_triton_gemm": False})
+        note = "XLA could not tile a Triton matmul, so all matmuls were compiled for cuBLAS."
+        footprint = dataclasses.replace(footprint, notes=(note,))
+    return compiled, footprint
 
 
 def _refusal(message: str) -> Footprint:

@@ -55,6 +55,7 @@ def plan_function(
     if footprint.peak is not None and footprint.temporaries is not None:
         held = footprint.peak - footprint.temporaries
         row.parts = {"arguments_and_outputs": held, "temporaries": footprint.temporaries}
+    row.notes += footprint.notes
     costs.add_to(row, traced, compiled)
     row.judge(_target(target).capacity(mem_fraction))
     return row

@@ -137,6 +137,7 @@ def _compile_loss(step: Step, target: Target) -> Row:
     traced = _trace_loss(step)
     compiled, footprint = compile_traced(traced)
     row.loss_bytes, row.error = footprint.temporaries, footprint.refusal
+    row.notes += footprint.notes
     if step.mesh.devices[0].platform == "tpu":
         row.loss_peak_bytes = footprint.compiler_peak or footprint.peak
     costs.add_to(row, traced, compiled)

@@ -53,6 +53,9 @@ class Row:
         return int(self.capacity_bytes * (1 - MARGIN))
 
     def judge(self, capacity: int) -> None:
-        """Sets the capacity and the verdict. What the compiler refuses does not fit."""
+        """Sets the capacity and the verdict. A refusal for other reasons than size has none."""
         self.capacity_bytes = capacity
-        self.fits = not self.error and self.peak_bytes is not None and self.peak_bytes <= self.limit
+        if self.peak_bytes is not None:
+            self.fits = not self.error and self.peak_bytes <= self.limit
+        elif "RESOURCE_EXHAUSTED" in (self.error or ""):
+            self.fits = False
