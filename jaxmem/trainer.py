@@ -88,7 +88,8 @@ class Trainer:
         layered: Regex for the variables that the model passes through `Context.gather` itself,
             a layer at a time. All others arrive whole.
         after_update: Runs after the optimizer, on global arrays: clamps, EMA updates.
-        load_pretrained: Replaces initial values with those that `config.model_init` names.
+        load_pretrained: Runs on the host. It gets the variables' shapes and `config.model_init`,
+            and puts NumPy arrays in the place of those that should not start from `init`.
         extend_batch: Runs on the host. From (seed, step, places in the global batch), it makes
             the entries of `example` that do not come from the data.
         check_batch: Runs on the host, and raises `UserError` for data that the model cannot take.

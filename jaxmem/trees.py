@@ -34,3 +34,17 @@ def unflatten(flat: Mapping[str, Any]) -> Tree:
 def first_match(name: str, rules: Iterable[tuple[str, _T]], default: _T) -> _T:
     """Returns the value of the first (regex, value) rule that matches all of `name`."""
     return next((value for regex, value in rules if re.fullmatch(regex, name)), default)
+
+
+def describe_mismatch(found: dict[str, Any], wanted: dict[str, Any]) -> str:
+    """Lists the names and shapes that differ between two flat dicts of arrays, if any do."""
+
+    def shape(arrays: dict[str, Any], name: str) -> str:
+        return str(tuple(arrays[name].shape)) if name in arrays else "nothing"
+
+    lines = [
+        f"\n  {name}: has {shape(found, name)}, the model needs {shape(wanted, name)}"
+        for name in sorted(found.keys() | wanted.keys(), key=lambda k: (k.startswith("optim"), k))
+        if shape(found, name) != shape(wanted, name)
+    ]
+    return "".join(lines[:12]) + (f"\n  and {len(lines) - 12} more" if len(lines) > 12 else "")

@@ -35,6 +35,18 @@ def choice(*values: str) -> Choice:
     return Choice(values)
 
 
+DATA_KEYS: dict[str, Any] = {
+    "name": "",
+    "split": "train",
+    "data_dir": "",
+    "path": "",
+    "holdout": Number(0.0, high=1),
+    "image_key": "",
+    "caption_key": "",
+    "weights": None,
+    "resample": False,
+}
+
 # Any other entry is a default whose type the value must have. None takes any value, and {} any
 # keys: the code that reads them checks them. Durations are in `durations.py`.
 ENGINE_KEYS: dict[str, Any] = {
@@ -54,7 +66,9 @@ ENGINE_KEYS: dict[str, Any] = {
     "input": {
         "batch_size": Number(128, low=1),
         "pp": "",
-        "data": {"name": "", "split": "train", "data_dir": ""},
+        "data": DATA_KEYS,
+        "workers": Number(-1, low=-1),
+        "max_skipped": Number(0.05, high=1),
     },
     "optax_name": "scale_by_adam",
     "optax": {},

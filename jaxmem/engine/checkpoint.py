@@ -1,14 +1,14 @@
 """Orbax checkpoints. They hold global arrays by name, so any devices can restore them."""
 
-from typing import Any
-
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
 from jaxmem import trees
 from jaxmem.engine.step import TrainState
 from jaxmem.errors import UserError
+from jaxmem.trainer import Variables
 
 
 def _names(state: TrainState) -> list[str]:
@@ -20,20 +20,6 @@ def _names(state: TrainState) -> list[str]:
 
 def _as_dict(state: TrainState) -> trees.Tree:
     return trees.unflatten(dict(zip(_names(state), jax.tree.leaves(state), strict=True)))
-
-
-def describe_mismatch(found: dict[str, Any], wanted: dict[str, Any]) -> str:
-    """Lists the names and shapes that differ between two flat dicts of arrays, if any do."""
-
-    def shape(arrays: dict[str, Any], name: str) -> str:
-        return str(tuple(arrays[name].shape)) if name in arrays else "nothing"
-
-    lines = [
-        f"\n  {name}: has {shape(found, name)}, the model needs {shape(wanted, name)}"
-        for name in sorted(found.keys() | wanted.keys(), key=lambda k: (k.startswith("optim"), k))
-        if shape(found, name) != shape(wanted, name)
-    ]
-    return "".join(lines[:12]) + (f"\n  and {len(lines) - 12} more" if len(lines) > 12 else "")
 
 
 class Checkpoints:
@@ -59,7 +45,7 @@ class Checkpoints:
     def check(self, like: TrainState) -> None:
         """Refuses a newest checkpoint whose names or shapes differ from those of `like`."""
         found = trees.flatten(self._manager.item_metadata(self.latest).tree)
-        if mismatch := describe_mismatch(found, trees.flatten(_as_dict(like))):
+        if mismatch := trees.describe_mismatch(found, trees.flatten(_as_dict(like))):
             raise UserError(
                 f"The checkpoint in {self._manager.directory} is of another model or optimizer. "
                 f"Use the config that wrote it, or a new --workdir.{mismatch}"
@@ -74,3 +60,22 @@ class Checkpoints:
     def close(self) -> None:
         """Waits for the writing to end."""
         self._manager.close()
+
+
+def read_variables(workdir: epath.Path) -> tuple[int, Variables]:
+    """Returns the step and the NumPy variables of the newest checkpoint. It writes nothing."""
+    folder = workdir / "checkpoints"
+    steps = ocp.utils.checkpoint_steps(folder) if folder.exists() else []
+    if not steps:
+        raise UserError(f"{workdir} has no checkpoint. Give the --workdir of a training run.")
+    with ocp.PyTreeCheckpointer() as reader:
+        path = folder / str(max(steps)) / "default"
+        saved = reader.metadata(path).item_metadata.tree
+        wanted = {name: saved[name] for name in Variables._fields if name in saved}
+        args = ocp.args.PyTreeRestore(
+            item=jax.tree.map(lambda _: 0, wanted),
+            restore_args=jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), wanted),
+            partial_restore=True,
+        )
+        found = reader.restore(path, args)
+    return max(steps), Variables(*(found.get(name, {}) for name in Variables._fields))

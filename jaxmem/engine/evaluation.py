@@ -1,15 +1,18 @@
 """Runs the entries of `config.evals`."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from etils import epath
+from ml_collections import ConfigDict
 
-from jaxmem import evaluators
+from jaxmem import evaluators, trees
 from jaxmem.config import durations
-from jaxmem.config.load import plain
+from jaxmem.config.load import override, plain
+from jaxmem.engine.checkpoint import read_variables
 from jaxmem.engine.step import Step
+from jaxmem.engine.workdir import locate
 from jaxmem.errors import UserError
 from jaxmem.trainer import Variables
 
@@ -19,7 +22,7 @@ _WHEN = durations.spellings(*durations.EVAL_DURATIONS)
 class Evaluation:
     """The evaluators of a config. An entry of None is switched off."""
 
-    def __init__(self, step: Step, workdir: epath.Path) -> None:
+    def __init__(self, step: Step, workdir: epath.Path | None) -> None:
         self._step, self._workdir, config = step, workdir, plain(step.config)
         self._entries: dict[str, Any] = {k: x for k, x in config["evals"].items() if x is not None}
         self._evaluators = {}
@@ -28,6 +31,9 @@ class Evaluation:
                 raise UserError(f"evals.{name} must be a dict, or None to switch it off.")
             durations.check(entry, durations.EVAL_DURATIONS, f"evals.{name}.")
             options = {key: value for key, value in entry.items() if key not in _WHEN}
+            data = options.get("data")
+            if isinstance(data, dict) and not (data.get("name") or data.get("path")):
+                options["data"] = config["input"]["data"] | data  # Another split of the same data.
             evaluators.check_evaluator(name, options, step.trainer.predict)
             self._evaluators[name] = evaluators.build_evaluator(name, options, config, step.mesh)
 
@@ -46,3 +52,25 @@ class Evaluation:
         for name in self._evaluators if names is None else names:
             metrics |= self._evaluators[name](model)
         return metrics
+
+
+def evaluate(config: ConfigDict, devices: Sequence[Any], path: str | None) -> dict[str, float]:
+    """Returns `step` and the metrics of the workdir's newest checkpoint, or of `model_init`."""
+    if not any(config.evals.values()):
+        raise UserError("The config has no evals, so there is nothing to run.")
+    if not path and not config.model_init:
+        raise UserError("There are no weights to evaluate. Give --workdir, or set model_init.")
+    # The training batch matters here only as a limit, so it need not suit these devices.
+    unit = len(devices) * (config.memory.microbatch or 1)
+    batch = -(-config.input.batch_size // unit) * unit
+    step = Step(override(config, {"input.batch_size": batch}), devices)
+    workdir = locate(path) if path else None
+    evaluation, done = Evaluation(step, workdir), 0
+    if workdir is None:
+        variables = step.pretrained()
+    else:
+        done, variables = read_variables(workdir)
+        found, wanted = (trees.flatten(x._asdict()) for x in (variables, step.state.variables))
+        if mismatch := trees.describe_mismatch(found, wanted):
+            raise UserError(f"The checkpoint in {path} is not of this config's model:{mismatch}")
+    return {"step": done, **evaluation.run(step.init_variables(variables), done)}

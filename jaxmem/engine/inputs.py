@@ -80,6 +80,10 @@ class Inputs:
             jax.block_until_ready(self._in_flight.popleft())
         return self._step.put(rows)
 
+    def report(self) -> dict[str, float]:
+        """Returns the metrics of the input."""
+        return {"input/seconds_waited": self.seconds_waited}
+
     def used_by(self, output: Any) -> None:
         """Notes an output of the step that took the last batch."""
         self._in_flight.append(output)

@@ -72,9 +72,11 @@ def train(config: ConfigDict, devices: Sequence[Any], path: str, *, force: bool 
         eval_steps = evaluation.periods(scale)
         if start:
             checkpoints.check(step.state)
+        pretrained = None if start else step.pretrained()
         _log.info("Workdir: %s%s", path, f", resuming from step {start}" if start else "")
         run, peak = memory.compile_if_it_fits(step, force)
-        state = checkpoints.restore(step.state) if start else step.init()
+        state = checkpoints.restore(step.state) if start else step.init(pretrained)
+        del pretrained
 
         workdirs.write_config(workdir, config)
         writer = stack.enter_context(contextlib.closing(MetricWriter(workdir, start)))
@@ -92,6 +94,7 @@ def train(config: ConfigDict, devices: Sequence[Any], path: str, *, force: bool 
             record = {name: float(x) for name, x in jax.device_get(metrics).items()}
             record["learning_rate"] = step.optimizer.learning_rate(controls.rates)
             record |= progress.report(done, record["training_loss"]) | memory.in_use(step)
+            record |= inputs.report()
             if not math.isfinite(record["training_loss"] + record["l2_grads"]):
                 writer.write(done, record)
                 raise FloatingPointError(

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from ml_collections import ConfigDict
 
 from jaxmem import plugins, trees
+from jaxmem.config.load import plain
 from jaxmem.data import pp
 from jaxmem.engine import settings, sharding
 from jaxmem.engine.gradients import Differentiator, Gradients, replace
@@ -114,13 +115,42 @@ class Step:
     def _with_optimizer(self, variables: Variables) -> TrainState:
         return TrainState(variables, self.optimizer.init(trees.flatten(variables.params)))
 
-    def init(self) -> TrainState:
-        """Returns the state before the first step."""
-        init = jax.jit(
-            lambda seed: self._with_optimizer(self._init_variables(seed)),
-            out_shardings=shardings(self.state),
+    def pretrained(self) -> Variables:
+        """Reads `model_init` on the host. Variables that it does not give are None."""
+        variables, source = self.state.variables, plain(self.config.model_init)
+        if source:
+            if not self.trainer.load_pretrained:
+                raise UserError(f"The trainer {self.config.trainer} cannot load a model_init.")
+            variables = self.trainer.load_pretrained(variables, source)
+        return jax.tree.map(
+            lambda like, x: None if x is like else np.asarray(x, like.dtype),
+            self.state.variables,
+            variables,
         )
-        return init(np.uint32(self.config.seed))
+
+    def init_variables(self, given: Variables | None = None) -> Variables:
+        """Puts the `given` NumPy variables on the devices. The others start at random."""
+
+        def complete(seed: jax.Array, placed: Any) -> Variables:
+            variables = self._init_variables(seed)
+            if placed is None:
+                return variables
+            return jax.tree.map(lambda x, y: x if y is None else y, variables, placed)
+
+        def place(like: Any, x: np.ndarray | None) -> Any:
+            if x is None:
+                return None
+            return jax.make_array_from_callback(x.shape, like.sharding, x.__getitem__)
+
+        placed = given and jax.tree.map(place, self.state.variables, given)
+        init = jax.jit(complete, donate_argnums=1, out_shardings=shardings(self.state.variables))
+        return init(np.uint32(self.config.seed), placed)
+
+    def init(self, given: Variables | None = None) -> TrainState:
+        """Returns the state before the first step."""
+        variables = self.init_variables(given)
+        init = jax.jit(self.optimizer.init, out_shardings=shardings(self.state.optimizer))
+        return TrainState(variables, init(trees.flatten(variables.params)))
 
     def gradients(self, variables: Variables, batch: Batch, controls: Controls) -> Gradients:
         """The raw gradients. Under `spmd=pmap`, call it inside the map; otherwise under `jit`."""

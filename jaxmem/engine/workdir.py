@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from etils import epath
+from ml_collections import ConfigDict
 
-from jaxmem.config.load import plain
+from jaxmem.config.load import override, plain
 from jaxmem.errors import UserError
 
 
@@ -60,6 +61,14 @@ def write_config(workdir: epath.Path, config: Any) -> None:
     """Records the complete config."""
     text = json.dumps(plain(config), indent=2, sort_keys=True, default=_describe)
     write_atomically(workdir / "config.json", text + "\n")
+
+
+def read_config(workdir: epath.Path) -> ConfigDict:
+    """Returns the config of the run in `workdir`."""
+    try:
+        return override(json.loads((workdir / "config.json").read_text()), {})
+    except (OSError, json.JSONDecodeError) as error:
+        raise UserError(f"{workdir} is not the workdir of a training run: {error}") from error
 
 
 def _describe(value: Any) -> Any:

@@ -1,0 +1,27 @@
+"""Runs a config's evaluators on the newest checkpoint in --workdir, or else on its model_init.
+
+python -m jaxmem.eval --config configs/siglip_digits.py --workdir runs/mine
+"""
+
+import json
+from collections.abc import Sequence
+
+from jaxmem import cli, devices
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.Parser("eval", __doc__)
+    parser.add_argument("--workdir", metavar="DIR", help="the folder of a training run")
+    args = parser.parse(argv)
+
+    devices.import_jax()
+    from jaxmem.config import load_config
+    from jaxmem.engine.evaluation import evaluate
+
+    config = load_config(args.config, args.overrides)
+    print(json.dumps(evaluate(config, devices.start(), args.workdir), indent=2))
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(main)

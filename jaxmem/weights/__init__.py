@@ -1,0 +1,1 @@
+"""Hugging Face and big_vision checkpoints, in and out."""
