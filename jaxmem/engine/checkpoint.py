@@ -68,14 +68,16 @@ def read_variables(workdir: epath.Path) -> tuple[int, Variables]:
     steps = ocp.utils.checkpoint_steps(folder) if folder.exists() else []
     if not steps:
         raise UserError(f"{workdir} has no checkpoint. Give the --workdir of a training run.")
-    with ocp.PyTreeCheckpointer() as reader:
-        path = folder / str(max(steps)) / "default"
-        saved = reader.metadata(path).item_metadata.tree
+    options = ocp.CheckpointManagerOptions(read_only=True)
+    with ocp.CheckpointManager(
+        folder, options=options, item_handlers=ocp.PyTreeCheckpointHandler()
+    ) as reader:
+        saved = reader.item_metadata(max(steps)).tree
         wanted = {name: saved[name] for name in Variables._fields if name in saved}
         args = ocp.args.PyTreeRestore(
             item=jax.tree.map(lambda _: 0, wanted),
             restore_args=jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), wanted),
             partial_restore=True,
         )
-        found = reader.restore(path, args)
+        found = reader.restore(max(steps), args=args)
     return max(steps), Variables(*(found.get(name, {}) for name in Variables._fields))
