@@ -1,78 +1,113 @@
-"""Decoding and resampling of images. Nothing else in jaxmem decodes one."""
+"""Decoding of images. Nothing else in jaxmem decodes one."""
 
+import contextlib
+import functools
 import io
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from jaxmem.errors import UserError
 
-RESIZE_METHODS = ("bilinear", "nearest", "bicubic")
+MAX_PIXELS = 80_000_000
+"""A larger image is refused from its header."""
+
+# Not all that Pillow knows: it would hand PostScript to an interpreter.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+_ORIENTATION_HOLDERS = {"exif", "xmp", "Raw profile type exif"}
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class BadImageError(UserError):
-    """Bytes that are not a whole image."""
+    """An image that is not whole, or is too large. The loader skips its record."""
 
 
 def decode(data: bytes) -> np.ndarray:
     """Returns read-only uint8 RGB as a viewer shows it: upright, with transparency over white."""
+    return np.asarray(decode_to_pillow(data))
+
+
+def decode_to_pillow(data: bytes) -> Image.Image:
+    """Like `decode`, without the copy into an array. The content decides the format."""
+    if not data:
+        raise BadImageError("The image is empty.")
     try:
-        image = Image.open(io.BytesIO(data))
+        image = Image.open(io.BytesIO(data), formats=_formats())
+        check_size(*image.size)
         image.load()
-        if "exif" in image.info or "xmp" in image.info:
-            ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        return _to_rgb(_upright(image))
+    except (BadImageError, MemoryError):
+        raise
     except Image.UnidentifiedImageError:
-        raise BadImageError(f"{len(data)} bytes are not an image in any known format.") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise BadImageError(f"Cannot decode an image: {error}") from None
+        raise BadImageError("The file is not an image in any known format.") from None
+    except Image.DecompressionBombError:
+        raise BadImageError(f"The image is above the limit of {MAX_PIXELS:,} pixels.") from None
+    except Exception as error:  # Pillow's parsers raise many kinds on damaged files.
+        raise BadImageError(f"Cannot decode the image: {error}") from None
 
 
-def _to_rgb(image: Image.Image) -> np.ndarray:
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip at 255.
-        deep = np.asarray(image)
-        grey = (deep.clip(0, 65535) >> 8).astype(np.uint8)
-        if "transparency" in image.info:
-            grey[deep == image.info["transparency"]] = 255
-        image = Image.fromarray(grey)
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+def check_size(width: int, height: int) -> None:
+    """Raises BadImageError if an image of this size may not be made."""
+    if width * height > MAX_PIXELS:
+        raise BadImageError(
+            f"The image is above the limit of {MAX_PIXELS:,} pixels: {width:,} × {height:,}."
+        )
 
 
-def resize(image: np.ndarray, size: tuple[int, int], method: str, antialias: bool) -> np.ndarray:
-    """Resamples (height, width, ...) to `size`, keeping the dtype.
+@functools.cache
+def _formats() -> tuple[str, ...]:
+    Image.init()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
 
-    Without antialiasing this follows `tf.image.resize` and big_vision's truncating cast; with
-    it, Pillow. Released weights expect one or the other.
-    """
-    if image.shape[:2] == size:
+
+def _upright(image: Image.Image) -> Image.Image:
+    if _ORIENTATION_HOLDERS.isdisjoint(image.info):
         return image
-    if antialias and method != "nearest":
-        return _resize_with_pillow(image, size, Image.Resampling[method.upper()])
-    resized = image
-    for axis, length in enumerate(size):
-        centres = (np.arange(length) + 0.5) * image.shape[axis] / length
-        if method == "nearest":
-            resized = resized.take(centres.astype(int), axis)
-        else:
-            resized = _interpolate(resized, np.maximum(centres - 0.5, 0), axis)
-    return resized.astype(image.dtype)
+    try:
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Viewers ignore damaged metadata.
+        return image
+    return image if turn is None else image.transpose(turn)
 
 
-def _interpolate(image: np.ndarray, places: np.ndarray, axis: int) -> np.ndarray:
-    below = places.astype(int)
-    low, high = (image.take(i, axis, mode="clip").astype(np.float32) for i in (below, below + 1))
-    weight = (places - below).astype(np.float32).reshape(-1, *[1] * (image.ndim - axis - 1))
-    return low + (high - low) * weight
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _to_8_bits(image)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        image = _as_printed(image, profile)
+    if image.has_transparency_data:
+        rgba = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(rgba, mask=rgba)
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _resize_with_pillow(
-    image: np.ndarray, size: tuple[int, int], method: Image.Resampling
-) -> np.ndarray:
-    if image.ndim == 3 and (image.dtype != np.uint8 or image.shape[2] != 3):
-        planes = [_resize_with_pillow(plane, size, method) for plane in np.moveaxis(image, 2, 0)]
-        return np.stack(planes, axis=2)
-    pixels = image if image.dtype == np.uint8 else image.astype(np.float32)
-    return np.asarray(Image.fromarray(pixels).resize(size[::-1], method), image.dtype)
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scales 16-bit and floating-point grey, which Pillow's conversion would only clip."""
+    deep = np.asarray(image)
+    if image.mode == "F":
+        deep = np.nan_to_num(deep)
+        grey = (deep * (255 if deep.max() <= 1 else 1)).clip(0, 255).round().astype(np.uint8)
+    else:
+        grey = (deep.clip(0, 65535) >> 8).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[deep == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _as_printed(image: Image.Image, profile: bytes) -> Image.Image:
+    """Applies the profile of the inks, unless it is damaged."""
+    from PIL import ImageCms
+
+    with contextlib.suppress(ImageCms.PyCMSError):
+        screen = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB")  # type: ignore[arg-type, return-value]
+    return image

@@ -15,6 +15,9 @@ from jaxmem.errors import UserError
 
 __all__ = ["Pipeline", "parse", "register"]
 
+_FILTERS = ("keep", "drop")
+"""Ops on whole examples that neither read nor write a value."""
+
 
 class _Call(NamedTuple):
     definition: Definition
@@ -62,7 +65,7 @@ class Pipeline:
         needed: list[_Call] = []
         needs_all = False
         for call, op in zip(self._calls[::-1], self._ops[::-1], strict=True):
-            needs_all |= not op.inkey and op.name != "keep"
+            needs_all |= not op.inkey and op.name not in _FILTERS
             if needs_all or op.outkey == key:
                 needed.insert(0, call)
                 key = op.inkey
@@ -127,7 +130,7 @@ def _split(ops: Sequence[Op]) -> tuple[list[Op], list[Op]]:
     device: list[Op] = []
     for op in reversed(ops):
         noticed = any(
-            op.outkey in (later.inkey, later.outkey) if later.inkey else later.name != "keep"
+            op.outkey in (later.inkey, later.outkey) if later.inkey else later.name not in _FILTERS
             for later in host
         )
         trailing = op.scales and op.inkey == op.outkey and not noticed

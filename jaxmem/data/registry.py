@@ -89,9 +89,9 @@ def register(
 
     The function takes the op's arguments, raises ValueError for bad ones, and returns a
     `Transform`, or an `Op` if it picks its keys itself. It runs whenever a string is parsed, so
-    it should load nothing.
+    it should load nothing. It travels to worker processes by value if a config file defines it.
 
-        @register("invert", inkey="image")
+        @register_op("invert", inkey="image")
         def invert(probability=0.5):
             return lambda image, rng: 255 - image if rng.random() < probability else image
 
