@@ -1,12 +1,22 @@
 """Sources: raw examples with random access, opened from a config's `data` entry."""
 
+import concurrent.futures
+import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from jaxmem.data.registry import Example
 from jaxmem.errors import UserError, unknown
 
-_KEYS = ("name", "split", "data_dir")
+_KEYS = (
+    *("name", "data_dir", "path", "split", "holdout"),
+    *("image_key", "caption_key", "weights", "resample"),
+)
+_REMOTE_READERS = 16
+
+NO_CAPTION = "none"
+"""The `caption_key` that asks for images alone."""
 
 
 MAX_RECORD_BYTES = 64 * 2**20
@@ -40,6 +50,8 @@ class Source(Protocol):
     - `record_name(index)` says where a record is stored.
     - `record_at(seed, position)` gives the record at a position of the endless training stream,
       for a source that knows a better order than a global shuffle.
+    - `image_ids()` yields what identifies each record's image, so `holdout` need not read them.
+    - `remote` is true if a read waits for the network, so that several should be under way.
     """
 
     def __len__(self) -> int: ...
@@ -51,6 +63,14 @@ def read(source: Source, indices: Sequence[int]) -> Sequence[Example | BadRecord
     """Returns the example, or the fault, at each index: in one request if the source can."""
     if hasattr(source, "__getitems__"):
         return source.__getitems__(indices)
+    return read_singly(source, indices)
+
+
+def read_singly(source: Source, indices: Sequence[int]) -> list[Example | BadRecord]:
+    """Like `read`, with a request for each record."""
+    if getattr(source, "remote", False):
+        with concurrent.futures.ThreadPoolExecutor(_REMOTE_READERS) as pool:
+            return list(pool.map(lambda index: _example_or_fault(source, index), indices))
     return [_example_or_fault(source, index) for index in indices]
 
 
@@ -73,13 +93,81 @@ def check_data(data: Mapping[str, Any]) -> None:
     for key, value in data.items():
         if value and key not in _KEYS:
             raise unknown("data option", key, _KEYS)
-    if not data.get("name"):
-        raise UserError('data.name is not set. Name a TFDS data set, such as "digit_strips".')
+    if not data.get("name") and not data.get("path"):
+        raise UserError(
+            "data.path is not set. Give a table, a folder or tar shards, such as "
+            "--config.input.data.path=pairs.csv, or a TFDS data set as data.name."
+        )
+    if not isinstance(data.get("path") or "", str | os.PathLike):
+        raise UserError(f"data.path is one string, with :: between sources, not {data['path']!r}.")
+    share = data.get("holdout") or 0
+    if not isinstance(share, int | float) or not 0 <= share < 1:
+        raise UserError(f"data.holdout is a share from 0 to below 1, such as 0.1, not {share!r}.")
+    if data.get("path"):
+        _weights(data)
+    elif data.get("weights") or data.get("resample"):
+        raise UserError("data.weights and data.resample apply to data.path, which is not set.")
 
 
 def open_source(data: Mapping[str, Any]) -> Source:
-    """Opens the TFDS data set `name`, preparing it if needed. `split` defaults to "train"."""
+    """Opens `path`, else the TFDS data set `name`. docs/data.md describes the keys."""
     check_data(data)
-    from jaxmem.data.tfds_source import open_tfds  # TFDS takes seconds to import.
+    # These modules import this one, and TFDS takes seconds to import.
+    from jaxmem.data import holdout, paths
 
-    return open_tfds(data["name"], data.get("split") or "train", data.get("data_dir") or None)
+    split, share = data.get("split") or "train", data.get("holdout") or 0
+    heldout = split == "heldout" and share > 0
+    stored = "train" if heldout else split
+    keys = data.get("image_key") or "", data.get("caption_key") or ""
+    where = os.fspath(data.get("path") or data["name"])
+    parts, weights = [], []
+    if data.get("path"):
+        resample = bool(data.get("resample"))
+        for pattern, weight in zip(_patterns(data), _weights(data), strict=True):
+            opened = paths.open_path(pattern, *keys, resample, stored)
+            parts += opened
+            weights += [weight] * len(opened)
+    else:
+        from jaxmem.data.tfds_source import open_tfds
+
+        parts, weights = [open_tfds(where, stored, data.get("data_dir") or None, *keys)], [1.0]
+    if stored != "train" and not all(hasattr(part, "split") for part in parts):
+        raise UserError(
+            f'{where} has no split {split!r}. Its one split is "train"; data.holdout=0.1 sets a '
+            'tenth of that aside as "heldout".'
+        )
+    if not (total := sum(map(len, parts))):
+        raise UserError(f"{where} has no examples.")
+    if share and stored.startswith("train"):
+        parts = [holdout.split(part, share, heldout=heldout) for part in parts]
+        if not any(map(len, parts)):
+            raise UserError(
+                f"data.holdout={share} leaves none of the {total} examples of {where} for the "
+                f"split {split!r}. {'Raise' if heldout else 'Lower'} it, or add data."
+            )
+    return paths.joined(parts, weights)
+
+
+def _patterns(data: Mapping[str, Any]) -> list[str]:
+    patterns = [pattern.strip() for pattern in os.fspath(data["path"]).split("::")]
+    if not all(patterns):
+        raise UserError(f"data.path has an empty part: {data['path']!r}.")
+    return patterns
+
+
+def _weights(data: Mapping[str, Any]) -> list[float]:
+    """Returns a weight for each part of the path, from open_clip's "1::2" or a sequence."""
+    count, given = len(_patterns(data)), data.get("weights")
+    if not given:
+        return [1.0] * count
+    try:
+        items = given if isinstance(given, list | tuple) else str(given).split("::")
+        weights = [float(item) for item in items]
+    except (TypeError, ValueError):
+        weights = []
+    if len(weights) != count or not any(weights) or not all(0 <= w < math.inf for w in weights):
+        raise UserError(
+            f"data.weights needs a number, not negative, for each of the {count} parts of "
+            f"data.path, such as {'::'.join(['1'] * count)!r}, not {given!r}."
+        )
+    return weights

@@ -1,18 +1,24 @@
-"""TFDS data sets in the array_record format, read without TensorFlow."""
+"""TFDS data sets in the array_record or TFRecord format, read without TensorFlow."""
 
 import contextlib
 import fcntl
+import functools
 import io
+import operator
 import os
 import pathlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow_datasets as tfds
 from tensorflow_datasets.proto import tf_example_pb2
 
+from jaxmem.data import columns, files
 from jaxmem.data.digit_strips import DigitStrips
 from jaxmem.data.registry import Example
+from jaxmem.data.sources import NO_CAPTION, BadRecord, read_singly
+from jaxmem.data.tfrecord import TfRecords
 from jaxmem.errors import UserError, unknown
 
 _FORMAT = tfds.core.FileFormat.ARRAY_RECORD
@@ -20,11 +26,10 @@ _PLAIN_FEATURES = (tfds.features.Image, tfds.features.Text, tfds.features.ClassL
 
 
 class TfdsSource:
-    """One split of a prepared data set. Images stay encoded, and texts are UTF-8 bytes."""
+    """One split of a prepared data set. Images stay encoded; texts but the caption are bytes."""
 
-    def __init__(self, builder: Any, split: str) -> None:
-        raw_bytes = tfds.decode.DeserializeMethod.RAW_BYTES
-        self._records = builder.as_data_source(split, deserialize_method=raw_bytes).data_source
+    def __init__(self, builder: Any, split: str, records: Any, keys: dict[str, str]) -> None:
+        self.split, self._name, self._records, self._keys = split, builder.name, records, keys
         self._features = builder.info.features
         # TFDS's own decoder mistakes palette indices for pixels.
         self._decoders = _skip_images(self._features)
@@ -39,10 +44,35 @@ class TfdsSource:
         return len(self._records)
 
     def __getitem__(self, index: int) -> Example:
-        return self._parse(self._records[range(len(self))[index]])
+        return self._example(self._records[range(len(self))[index]])
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Example]:
-        return [self._parse(record) for record in self._records.__getitems__(indices)]
+    def __getitems__(self, indices: Sequence[int]) -> list[Example | BadRecord]:
+        examples: list[Example | BadRecord] = []
+        for record in self._records.__getitems__(indices) if len(indices) else ():
+            try:
+                examples.append(self._example(record))
+            except BadRecord as fault:
+                examples.append(fault.with_traceback(None))
+        return examples
+
+    def record_name(self, index: int) -> str:
+        return f"{self._name} {self.split}, record {index}"
+
+    def _example(self, record: bytes) -> Example:
+        files.check_size(len(record))
+        example = self._parse(record)
+        for name, key in self._keys.items():
+            example[name] = functools.reduce(operator.getitem, key.split("/"), example)
+        if isinstance(example.get("image"), bytes) and not example["image"]:
+            raise BadRecord("empty file")
+        if isinstance(example.get("caption"), bytes | list | np.ndarray):
+            texts = np.ravel(np.asarray(example["caption"], object)).tolist()
+            try:
+                texts = [text.decode() if isinstance(text, bytes) else text for text in texts]
+            except UnicodeDecodeError:
+                raise BadRecord("caption is not UTF-8") from None
+            example["caption"] = columns.caption_of(texts)
+        return example
 
     def _parse(self, record: bytes) -> Example:
         if not self._plain:
@@ -55,7 +85,28 @@ class TfdsSource:
         }
 
 
-def open_tfds(name: str, split: str, data_dir: str | None) -> TfdsSource:
+class TfRecordSource(TfdsSource):
+    """A split stored as TFRecord files, which are trained on shard by shard."""
+
+    def __init__(self, builder: Any, split: str, keys: dict[str, str]) -> None:
+        records = TfRecords(builder.info.splits[split].file_instructions)
+        super().__init__(builder, split, records, keys)
+        self.blocks, self.remote = records.blocks, records.remote
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Example | BadRecord]:
+        return read_singly(self, indices)
+
+    def record_at(self, seed: int, position: int) -> int:
+        return self.blocks.record_at(seed, position)
+
+    def record_name(self, index: int) -> str:
+        file, place = self._records.locate(index)
+        return f"{file.path}, record {place}"
+
+
+def open_tfds(
+    name: str, split: str, data_dir: str | None, image_key: str = "", caption_key: str = ""
+) -> TfdsSource:
     """Opens a split, or a slice such as `train[:10%]`, preparing the data set if needed."""
     data_dir = data_dir or os.environ.get("TFDS_DATA_DIR") or None
     data_dir = data_dir and os.path.expanduser(data_dir)
@@ -63,18 +114,54 @@ def open_tfds(name: str, split: str, data_dir: str | None) -> TfdsSource:
     if not _is_prepared(builder):
         _prepare(builder)
         builder = _builder(name, data_dir)
-    if _FORMAT not in builder.info.available_file_formats():
-        raise UserError(
-            f"{builder.data_dir} is not in the array_record format. Prepare it in another "
-            f"data_dir with `tfds build {name} --file_format=array_record`."
-        )
+    return _open_split(builder, split, image_key, caption_key)
+
+
+def open_prepared(folder: str, split: str, image_key: str, caption_key: str) -> TfdsSource:
+    """Opens the folder that holds `dataset_info.json`, which needs no code for the data set."""
+    try:
+        builder = tfds.builder_from_directory(folder)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot open the data set in {folder}: {error}") from None
+    return _open_split(builder, split, image_key, caption_key)
+
+
+def _open_split(builder: Any, split: str, image_key: str, caption_key: str) -> TfdsSource:
+    name = builder.name
     try:
         count = builder.info.splits[split].num_examples
     except (AssertionError, KeyError, ValueError):
         raise unknown(f"split of {name}:", split, builder.info.splits) from None
     if not count:
         raise UserError(f"The split {split!r} of {name} has no examples. Take a larger slice.")
-    return TfdsSource(builder, split)
+    keys = {"image": image_key, "caption": "" if caption_key == NO_CAPTION else caption_key}
+    keys = {role: key for role, key in keys.items() if key}
+    features = list(_feature_names(builder.info.features))
+    for key in keys.values():
+        if key not in features:
+            raise unknown(f"feature of {name}:", key, features)
+    formats = builder.info.available_file_formats()
+    if _FORMAT in formats:
+        raw_bytes = tfds.decode.DeserializeMethod.RAW_BYTES
+        records = builder.as_data_source(split, deserialize_method=raw_bytes).data_source
+        return TfdsSource(builder, split, records, keys)
+    if builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
+        return TfRecordSource(builder, split, keys)
+    raise UserError(
+        f"{builder.data_dir} is in neither the array_record nor the TFRecord format. Prepare it "
+        f"in another data_dir with `tfds build {name} --file_format=array_record`."
+    )
+
+
+def _feature_names(feature: Any, prefix: str = "") -> Iterator[str]:
+    """Yields the names of the leaves, such as "captions/text"."""
+    while isinstance(feature, tfds.features.Sequence):
+        feature = feature.feature
+    if isinstance(feature, tfds.features.FeaturesDict):
+        for key, child in feature.items():
+            yield from _feature_names(child, f"{prefix}{key}/")
+    else:
+        yield prefix[:-1]
 
 
 def _builder(name: str, data_dir: str | None) -> Any:
