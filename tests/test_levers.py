@@ -23,6 +23,8 @@ from jaxmem.engine import settings
 from jaxmem.engine.step import Step, shardings
 from jaxmem.errors import UserError
 from jaxmem.planner.breakdown import resident_parts
+from jaxmem.planner.planning import Planner
+from jaxmem.planner.targets import Target
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 TOWER = dict(width=32, depth=2, mlp_dim=64, num_heads=2, dropout=0.2)
@@ -152,6 +154,28 @@ def test_predictions_do_not_depend_on_the_sharding():
         return step.predict(variables, "image", step.put(random_batch(step)), step.pipeline.device)
 
     assert_trees_close(embed(EVERYTHING), embed({}), 1e-5)
+
+
+@pytest.mark.slow
+def test_what_each_lever_saves():
+    def row(overrides):
+        tower = dict(depth=6, dropout=0.0)
+        sizes = {"model.image": TOWER | tower | dict(patch_size=2), "model.text": TOWER | tower}
+        config = tiny_config(sizes | {"input.batch_size": 256, "loss.tile": 64} | overrides)
+        return Planner().step(config, Target("cpu", 1))
+
+    def activations(row):
+        return row.parts["activations_and_temporaries"]
+
+    none, dots, full = (row({"memory.remat": remat}) for remat in ("none", "dots", "full"))
+    assert activations(full) < 0.8 * activations(dots) < 0.64 * activations(none)
+    assert none.flops < dots.flops < full.flops
+    micro = row({"memory.microbatch": 16})
+    assert activations(micro) < activations(none) / 8
+    assert micro.flops == pytest.approx(4 / 3 * none.flops, rel=0.03)
+    locked = row({"schedule": [("img/.*", None), (".*", {})]})
+    assert activations(locked) < activations(full)
+    assert locked.flops < 0.45 * none.flops
 
 
 def test_bfloat16_momentum_halves_its_state():

@@ -51,7 +51,7 @@ def test_every_trainer_has_a_small_config():
 def test_the_planned_program_is_the_trained_program(trainer, tmp_path, monkeypatch):
     programs = []
 
-    def record(traced, **_):
+    def record(traced, mesh, **_):
         programs.append(traced.lower().as_text())
         raise InterruptedError
 

@@ -1,6 +1,7 @@
 """The GPU and TPU compilers, with no device attached."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -57,6 +58,19 @@ def test_a_tpu_overflow_is_an_answer(name):
     assert row.fits is False
     assert row.peak_bytes == pytest.approx(128 * GIB, rel=0.02)
     assert f"{row.capacity_bytes / GIB:.2f}G" in row.error
+
+
+def test_a_tpu_plan_is_what_the_compiler_allocates(tmp_path):
+    def total(weights, x):
+        layer = jax.checkpoint(lambda x, w: (jnp.sin(jnp.tanh(x @ w) @ w), None))
+        return jax.lax.scan(layer, x, weights)[0].sum()
+
+    dumping = jax.jit(jax.grad(total), compiler_options={"xla_dump_to": str(tmp_path)})
+    args = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((12, 512, 512), (2**18, 512)))
+    row = plan_function(dumping, *args, target="tpu-v4")
+    (report,) = tmp_path.glob("*memory-usage-report.txt")
+    allocated = int(re.search(r"Total bytes: (\d+)", report.read_text())[1])
+    assert row.peak_bytes == pytest.approx(allocated, rel=0.01)
 
 
 def test_the_api_works_after_jax_has_started():

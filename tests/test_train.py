@@ -167,17 +167,24 @@ def test_help_answers_without_importing_jax():
     assert not imported & {"jax", "numpy"}
 
 
+def first_run_accuracy(command, folder, overrides):
+    argv = "--config", "configs/siglip_digits.py", *flags(overrides), "--workdir", str(folder)
+    assert command(*argv)[0] == 0
+    last = read_metrics(folder)[-1]
+    return min(last["z/0shot/digits_accuracy"], last["z/retr/pairs_img2txt_recall@1"])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("overrides", "least"),
-    [({}, 0.9), ({"model.form": "clip", "loss.kind": "softmax", "total_steps": 500}, 0.8)],
-    ids=["siglip", "clip"],
-)
-def test_the_first_run_learns_to_read_unseen_handwriting(tmp_path, command, overrides, least):
-    status, _, _ = command(
-        "--config", "configs/siglip_digits.py", *flags(overrides), "--workdir", "run"
+def test_the_first_run_reads_unseen_handwriting_in_either_dtype(tmp_path, command):
+    full, half = (
+        first_run_accuracy(command, tmp_path / dtype, {"dtype": dtype})
+        for dtype in ("float32", "bfloat16")
     )
-    last = read_metrics(tmp_path / "run")[-1]
-    assert status == 0
-    assert last["z/0shot/digits_accuracy"] >= least
-    assert last["z/retr/pairs_img2txt_recall@1"] >= least
+    assert full >= 0.9
+    assert half >= full - 0.02
+
+
+@pytest.mark.slow
+def test_clip_learns_the_task_too(tmp_path, command):
+    clip = {"model.form": "clip", "loss.kind": "softmax", "total_steps": 500}
+    assert first_run_accuracy(command, tmp_path / "run", clip) >= 0.8

@@ -68,7 +68,7 @@ def read_variables(workdir: epath.Path) -> tuple[int, Variables]:
     steps = ocp.utils.checkpoint_steps(folder) if folder.exists() else []
     if not steps:
         raise UserError(f"{workdir} has no checkpoint. Give the --workdir of a training run.")
-    options = ocp.CheckpointManagerOptions(read_only=True)
+    options = ocp.CheckpointManagerOptions(create=False)
     with ocp.CheckpointManager(
         folder, options=options, item_handlers=ocp.PyTreeCheckpointHandler()
     ) as reader:

@@ -24,7 +24,7 @@ def compile_if_it_fits(step: Step, force: bool) -> tuple[Any, int]:
     """Compiles the step and logs its plan. Returns the program and its planned peak."""
     devices = list(step.mesh.devices)
     _log.info("Compiling the step for %d x %s.", len(devices), devices[0].device_kind)
-    compiled, footprint = compile_traced(step.trace(), quiet=False)
+    compiled, footprint = compile_traced(step.trace(), step.mesh, quiet=False)
     if compiled is None:
         raise DoesNotFit(f"The compiler refused the step: {footprint.refusal}")
     row = step_row(step, footprint, "local")

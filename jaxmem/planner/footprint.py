@@ -32,15 +32,19 @@ class Footprint:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, compiled: Any) -> "Footprint":
+    def of(cls, compiled: Any, platform: str) -> "Footprint":
         m = compiled.memory_analysis()
         held = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes
-        return cls(held + m.temp_size_in_bytes, m.temp_size_in_bytes, m.peak_memory_in_bytes)
+        temporaries = m.temp_size_in_bytes
+        if platform == "tpu" and not hasattr(m, "total_allocation_bytes"):
+            # Under JAX 0.10 a TPU's temporaries are overstated, beyond what its compiler allocates.
+            temporaries = max(0, min(temporaries, m.peak_memory_in_bytes - held))
+        return cls(held + temporaries, temporaries, m.peak_memory_in_bytes)
 
 
-def compile_traced(traced: Any, *, quiet: bool = True) -> tuple[Any, Footprint]:
+def compile_traced(traced: Any, mesh: Any, *, quiet: bool = True) -> tuple[Any, Footprint]:
     """Returns the program and its footprint. If the compiler refuses, the program is None."""
-    lowered = traced.lower()
+    lowered, platform = traced.lower(), mesh.devices[0].platform
 
     def attempt(options: dict[str, Any] | None) -> tuple[Any, Footprint]:
         try:
@@ -48,7 +52,7 @@ def compile_traced(traced: Any, *, quiet: bool = True) -> tuple[Any, Footprint]:
                 compiled = lowered.compile(options)
         except jax.errors.JaxRuntimeError as error:
             return None, _refusal(str(error))
-        return compiled, Footprint.of(compiled)
+        return compiled, Footprint.of(compiled, platform)
 
     compiled, footprint = attempt(None)
     if "tile sizes" in (footprint.refusal or ""):  # A fault of JAX 0.10's Triton matmuls.

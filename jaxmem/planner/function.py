@@ -50,7 +50,7 @@ def plan_function(
 
     jitted = function if hasattr(function, "trace") else jax.jit(function)
     traced = jitted.trace(*jax.tree.map(abstract, args))
-    compiled, footprint = compile_traced(traced)
+    compiled, footprint = compile_traced(traced, mesh)
     row = Row(_target(target).name, mesh.size, peak_bytes=footprint.peak, error=footprint.refusal)
     if footprint.peak is not None and footprint.temporaries is not None:
         held = footprint.peak - footprint.temporaries

@@ -123,7 +123,7 @@ def _count_flops(step: Step, target: Target) -> Row:
 
 def _compile_step(step: Step, target: Target) -> Row:
     traced = step.trace()
-    compiled, footprint = compile_traced(traced)
+    compiled, footprint = compile_traced(traced, step.mesh)
     row = step_row(step, footprint, target.name)
     costs.add_to(row, traced, compiled)
     return row
@@ -135,7 +135,7 @@ def _compile_loss(step: Step, target: Target) -> Row:
         row.notes.append("This trainer's loss does not couple examples, so it has no plan alone.")
         return row
     traced = _trace_loss(step)
-    compiled, footprint = compile_traced(traced)
+    compiled, footprint = compile_traced(traced, step.mesh)
     row.loss_bytes, row.error = footprint.temporaries, footprint.refusal
     row.notes += footprint.notes
     if step.mesh.devices[0].platform == "tpu":

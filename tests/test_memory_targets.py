@@ -1,0 +1,49 @@
+"""Whole steps of the published recipes, from the GPU and TPU compilers."""
+
+import pytest
+from planning import GIB, spread
+
+from jaxmem.config import load_config
+from jaxmem.engine.step import Step
+from jaxmem.planner.breakdown import resident_parts
+from jaxmem.planner.planning import Planner
+from jaxmem.planner.targets import parse
+
+pytestmark = pytest.mark.compiler
+
+
+def plan(config, target, batch, **overrides):
+    loaded = load_config(f"configs/{config}", {"input.batch_size": batch} | overrides)
+    return Planner().step(loaded, parse(target)[0])
+
+
+def test_clip_at_2048_on_each_24_gb_card():
+    assert plan("clip_b32.py", "rtx4090:8", 8 * 2048).peak_bytes <= 10 * GIB
+
+
+def test_siglip_at_12288_on_four_tpu_v4():
+    assert plan("siglip_b16.py", "tpu-v4:4", 12_288).fits
+
+
+def test_siglip_at_32768_on_one_24_gb_card():
+    assert plan("siglip_b16.py", "rtx4090:1", 32_768, memory={"microbatch": 128}).fits
+
+
+def test_siglip_at_two_million_on_eight_a100():
+    row = plan(
+        "siglip_b16.py", "a100-80:8", 2**21, memory={"microbatch": 128}, prefetch_to_device=0
+    )
+    assert row.fits
+
+
+def test_the_whole_step_is_flat_from_8_to_256_devices():
+    assert spread(plan("siglip_b16.py", f"h100:{n}", 256 * n).peak_bytes for n in (8, 256)) <= 0.02
+
+
+def test_fsdp_divides_the_state_of_l14():
+    def state(sharding):
+        config = load_config("configs/siglip_b16.py:variant=L/14", {"memory.sharding": sharding})
+        parts = resident_parts(Step(config, parse("h100:16")[0].devices()))
+        return parts["weights"] + parts["optimizer_state"]
+
+    assert state("fsdp") <= state("replicate") / 12
