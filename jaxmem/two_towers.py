@@ -54,6 +54,12 @@ def resolution(model: ConfigDict) -> tuple[int, int]:
     return pair("model.image.res", 224 if model.image.res is None else model.image.res)
 
 
+def grid(model: ConfigDict) -> tuple[int, int]:
+    """Returns the rows and columns of an image's patches."""
+    (height, width), (p, q) = resolution(model), _patch_size(model.image)
+    return height // p, width // q
+
+
 def towers(model: ConfigDict, compute: Compute) -> tuple[ImageTower, TextTower]:
     """Returns the towers of `config.model`."""
     clip = model.form == "clip"

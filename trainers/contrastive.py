@@ -1,5 +1,6 @@
 """SigLIP and CLIP: two towers, and a loss over all pairs of the global batch."""
 
+import functools
 import math
 
 import jax
@@ -13,6 +14,7 @@ from jaxmem.losses import sigmoid_loss, softmax_loss
 from jaxmem.models.layers import Compute, fold, l2_normalize
 from jaxmem.models.transformer import STACKED
 from jaxmem.trainer import Batch, Clock, Context, Loss, Mean, Trainer, Variables
+from jaxmem.weights import hf_export, model_init
 
 KEYS = {
     "model": two_towers.MODEL_KEYS,
@@ -23,6 +25,8 @@ KEYS = {
         "tile": Number(0),
     },
 }
+
+export_hf = hf_export.write
 
 
 def build(config: ConfigDict) -> Trainer:
@@ -98,6 +102,7 @@ def build(config: ConfigDict) -> Trainer:
         stacked=STACKED,
         layered=STACKED,
         after_update=clamp_temperature if model.temperature_max else None,
+        load_pretrained=functools.partial(model_init.load, model),
         check_batch=check_batch,
         predict={"image": embed_image, "text": embed_text},
     )

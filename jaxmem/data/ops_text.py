@@ -36,7 +36,7 @@ def tokenize(
 
     Args:
         max_len: Longer texts are cut, and shorter ones padded.
-        model: The tokenizer, which is loaded at first use.
+        model: A tokenizer's name, Hugging Face id, folder or file. It is loaded at first use.
         eos: "sticky" ends every text with the end token, "yes" only those with room for it, and
             "none" no text.
         pad_value: The padding id, if not the tokenizer's own.

@@ -1,20 +1,44 @@
-"""Tokenizers by name. In the built-in ones, 0 pads and the end token is the highest id."""
+"""Tokenizers by name, Hugging Face id, folder or file. None of them needs `transformers`."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+import string
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from jaxmem.errors import UserError, unknown
+from jaxmem.weights.hub import Repo
 
 DIGIT_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+RELEASED = {  # big_vision's names for plain SentencePiece models.
+    "c4_en": ("google/siglip-base-patch16-224", "spiece.model"),
+    "gemma": ("google/siglip2-base-patch16-224", "tokenizer.model"),
+}
+_END_TOKENS = ("</s>", "<eos>", "<|endoftext|>", "<end_of_text>", "[SEP]")
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_CLIP_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 
 
 class Tokenizer(NamedTuple):
-    """`encode` gives a text's ids, with no end token or padding."""
+    """A way from text to ids.
+
+    Attributes:
+        encode: Gives a text's ids, after the start token if it has one, with no end token.
+        eos_id: The end token.
+        size: The number of ids.
+        pad_id: What its source pads with.
+        lower: Whether its source says that the model saw lower-cased text.
+        backend: The object of the `sentencepiece` or `tokenizers` library that does the work.
+        settings: Its tokenizer_config.json.
+    """
 
     encode: Callable[[str], list[int]]
     eos_id: int
+    size: int
     pad_id: int = 0
+    lower: bool = False
+    backend: Any = None
+    settings: Mapping[str, Any] = {}
 
 
 def _encode_digits(text: str) -> list[int]:
@@ -31,15 +55,114 @@ def _encode_bytes(text: str) -> list[int]:
     return [byte + 1 for byte in text.encode(errors="replace")]
 
 
-_BUILT_IN = {
-    "digits": Tokenizer(_encode_digits, eos_id=15),
-    "bytes": Tokenizer(_encode_bytes, eos_id=259),
+_BUILT_IN = {  # 0 pads, and the end token is the highest id.
+    "digits": Tokenizer(_encode_digits, eos_id=15, size=16),
+    "bytes": Tokenizer(_encode_bytes, eos_id=259, size=260),
 }
 
 
 @functools.cache
 def load_tokenizer(model: str) -> Tokenizer:
-    """Returns the tokenizer of that name, loading it once for each process."""
-    if model not in _BUILT_IN:
-        raise unknown("tokenizer", model, _BUILT_IN)
-    return _BUILT_IN[model]
+    """Returns the tokenizer of that name, id, folder or file, loading it once for each process."""
+    if model in _BUILT_IN:
+        return _BUILT_IN[model]
+    if model in RELEASED:
+        repo, name = RELEASED[model]
+        return _sentencepiece(Repo(repo).file(name), {})
+    path = Path(model).expanduser()
+    if path.is_file():
+        return _from_json(path, {}) if path.suffix == ".json" else _sentencepiece(path, {})
+    if not path.is_dir() and ("/" not in model or path.suffix in (".model", ".json")):
+        error = unknown("tokenizer", model, [*_BUILT_IN, *RELEASED])
+        raise UserError(f"{error} Or give a Hugging Face id, or a folder or file that exists.")
+    return _from_repo(Repo(model))
+
+
+def _from_repo(repo: Repo) -> Tokenizer:
+    config = repo.json("tokenizer_config.json") if repo.find("tokenizer_config.json") else {}
+    kind = str(config.get("tokenizer_class"))
+    if kind == "SiglipTokenizer":
+        plain = _sentencepiece(repo.file("spiece.model"), config)
+        tokenizer = plain._replace(
+            encode=lambda text: plain.encode(" ".join(text.translate(_NO_PUNCTUATION).split()))
+        )
+    elif file := repo.find("tokenizer.json"):
+        tokenizer = _from_json(file, config)
+    elif kind.startswith("CLIPTokenizer"):
+        tokenizer = _clip(repo.file("vocab.json"), repo.file("merges.txt"), config)
+    elif file := repo.find("spiece.model") or repo.find("tokenizer.model"):
+        tokenizer = _sentencepiece(file, config)
+    else:
+        raise UserError(
+            f"{repo.source} has no tokenizer.json, spiece.model or tokenizer.model. "
+            "Save the model's tokenizer there too."
+        )
+    lower = bool(config.get("do_lower_case", kind.startswith(("Siglip", "CLIP"))))
+    return tokenizer._replace(lower=lower, settings=config)
+
+
+def _token(config: Mapping[str, Any], name: str) -> str | None:
+    token = config.get(f"{name}_token")
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _sentencepiece(path: Path, config: Mapping[str, Any]) -> Tokenizer:
+    import sentencepiece
+
+    try:
+        model = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"{path} is not a SentencePiece model: {error}") from error
+    if model.eos_id() < 0:
+        raise UserError(f"The SentencePiece model {path} has no end token. Train it with one.")
+    pad = model.piece_to_id(name) if (name := _token(config, "pad")) else max(model.pad_id(), 0)
+    start = [model.bos_id()] if config.get("add_bos_token") else []
+    return Tokenizer(
+        lambda text: start + model.encode(text), model.eos_id(), len(model), pad, backend=model
+    )
+
+
+def _from_json(path: Path, config: Mapping[str, Any]) -> Tokenizer:
+    import tokenizers
+
+    try:
+        model = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing narrower.
+        raise UserError(f"{path} is not a Hugging Face tokenizer: {error}") from error
+    return _wrap(model, config, path)
+
+
+def _clip(vocab: Path, merges: Path, config: Mapping[str, Any]) -> Tokenizer:
+    """CLIP's byte pairs from the older pair of files, which is all that Stable Diffusion has."""
+    import tokenizers
+    from tokenizers import normalizers, pre_tokenizers
+
+    try:
+        pairs = tokenizers.models.BPE.from_file(str(vocab), str(merges), end_of_word_suffix="</w>")
+    except Exception as error:
+        raise UserError(f"{vocab} and {merges} are not CLIP's tokenizer: {error}") from error
+    model: Any = tokenizers.Tokenizer(pairs)
+    model.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
+    words = pre_tokenizers.Split(tokenizers.Regex(_CLIP_WORDS), "removed", invert=True)
+    model.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False)])
+    ends = [(name, model.token_to_id(name)) for name in ("<|endoftext|>", "<|startoftext|>")]
+    model.post_processor = tokenizers.processors.RobertaProcessing(*ends, False, False)
+    return _wrap(model, config, vocab)
+
+
+def _wrap(model: Any, config: Mapping[str, Any], path: Path) -> Tokenizer:
+    padding = model.padding or {}
+    model.no_padding()
+    model.no_truncation()
+    model.encode_special_tokens = True  # A caption that spells one out is still plain text.
+    named = (model.token_to_id(name) for name in (_token(config, "eos"), *_END_TOKENS) if name)
+    if (eos := next((i for i in named if i is not None), None)) is None:
+        raise UserError(f"{path} has no end token. Set eos_token in tokenizer_config.json.")
+    frame = model.encode("").ids  # The start token and the end token, where it adds them.
+    start = frame[:-1] if frame[-1:] == [eos] else frame
+    pad = model.token_to_id(_token(config, "pad") or padding.get("pad_token", "")) or 0
+
+    def encode(text: str) -> list[int]:
+        return start + model.encode(text, add_special_tokens=False).ids
+
+    return Tokenizer(encode, eos, model.get_vocab_size(), pad, backend=model)

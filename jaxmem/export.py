@@ -1,0 +1,33 @@
+"""Writes the newest checkpoint of a run for other libraries to load.
+
+python -m jaxmem.export --workdir runs/mine --format hf --out my-siglip
+"""
+
+from collections.abc import Sequence
+
+from jaxmem import cli, devices
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.Parser("export", __doc__, config=False)
+    parser.add_argument("--workdir", required=True, metavar="DIR", help="the run's folder")
+    parser.add_argument(
+        "--format",
+        required=True,
+        choices=("hf", "npz"),
+        help="a Hugging Face folder with its tokenizer and processor, or big_vision's .npz",
+    )
+    parser.add_argument("--out", required=True, metavar="PATH", help="the folder or file to write")
+    args = parser.parse(argv)
+
+    devices.import_jax()
+    from jaxmem.weights.exporting import export
+
+    devices.start(fake_devices=1)  # A run in progress keeps its accelerator.
+    step = export(args.workdir, args.format, args.out)
+    print(f"Wrote step {step:,} of {args.workdir} to {args.out}")
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,64 @@
+"""Exports a run. Nothing at the destination changes until all of the export is written."""
+
+import tempfile
+from pathlib import Path
+
+from etils import epath
+
+from jaxmem import plugins
+from jaxmem.config.load import plain
+from jaxmem.engine.checkpoint import read_variables
+from jaxmem.engine.workdir import locate, read_config
+from jaxmem.errors import UserError
+from jaxmem.weights import npz, sources
+
+
+def export(path: str, form: str, out: str) -> int:
+    """Writes the newest checkpoint in the workdir `path` as "hf" or "npz", and returns its step.
+
+    For "hf", the trainer's file defines `export_hf(config, variables, folder)`. It gets NumPy
+    variables and an empty local folder.
+    """
+    workdir, target, local = locate(path), locate(out), "://" not in out
+    config = read_config(workdir)
+    export_hf = getattr(plugins.trainer_module(config.trainer), "export_hf", None)
+    if form == "hf" and not export_hf:
+        raise UserError(f"The trainer {config.trainer} defines no export_hf. Use --format npz.")
+    try:
+        _check_target(target, form)
+        step, variables = read_variables(workdir)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Beside the target, so that a rename is all that is left to do.
+        with tempfile.TemporaryDirectory(".tmp", ".", target.parent if local else None) as scratch:
+            draft = Path(scratch, "draft")
+            if form == "hf" and export_hf:
+                draft.mkdir()
+                export_hf(config, variables, draft)
+            else:
+                npz.write(draft, variables, sources.describe_run(plain(config)))
+            _move(draft, target, local)
+    except (OSError, ImportError) as error:
+        raise UserError(f"Cannot write {out}: {error}") from error
+    return step
+
+
+def _check_target(target: epath.Path, form: str) -> None:
+    if form == "npz" and (target.suffix != ".npz" or target.is_dir()):
+        raise UserError(f"--out {target} must name a file that ends in .npz.")
+    if form == "hf" and target.exists():
+        if not target.is_dir():
+            raise UserError(f"--out {target} is a file, but --format hf writes a folder.")
+        if (target / "checkpoints").exists():
+            raise UserError(f"--out {target} is a workdir, with its own config.json. Give another.")
+
+
+def _move(draft: Path, target: epath.Path, local: bool) -> None:
+    """Replaces files of the same name, and leaves all others."""
+    if draft.is_dir():
+        target.mkdir(exist_ok=True)
+        for child in draft.iterdir():
+            _move(child, target / child.name, local)
+    elif local:
+        draft.replace(target)
+    else:
+        epath.Path(draft).copy(target, overwrite=True)

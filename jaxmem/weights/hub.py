@@ -1,0 +1,126 @@
+"""Files in the Hugging Face layout, from a local folder or from the hub."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxmem.errors import UserError
+
+_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)")
+_STATUS = {
+    401: "It is private, gated or misspelt. Check the name, or run `hf auth login`.",
+    403: "Access is refused, by the model's terms or by a proxy. Ask for access, or give a folder.",
+    404: "There is no such model. Check the name.",
+}
+
+
+class Repo:
+    """A folder, or an id such as `owner/name` or `owner/name/subfolder`.
+
+    Files are downloaded one by one when asked for, and never again once they are in the cache.
+
+    Attributes:
+        source: The id, or the folder's absolute path.
+    """
+
+    def __init__(self, source: str) -> None:
+        folder, match = Path(source).expanduser(), _ID.fullmatch(source)
+        self._id, self._subfolder = "", ""
+        if source and folder.is_dir():
+            self.source = str(folder.resolve())
+        elif match and not folder.exists():
+            self.source, self._id, self._subfolder = source, match[1], match[2]
+        else:
+            raise UserError(f"{source!r} is neither a folder nor a Hugging Face id (owner/name).")
+
+    def __truediv__(self, subfolder: str) -> "Repo":
+        return Repo(f"{self.source}/{subfolder}")
+
+    def find(self, name: str) -> Path | None:
+        """Returns the local path of a file, or None if there is no such file."""
+        if self._id:
+            return _download(self._id, f"{self._subfolder}/{name}".lstrip("/"))
+        path = Path(self.source, name)
+        return path if path.is_file() else None
+
+    def file(self, name: str) -> Path:
+        """Returns the local path of a file that must exist."""
+        if path := self.find(name):
+            return path
+        raise UserError(f"{self.source} has no {name}. Give a model as save_pretrained writes it.")
+
+    def json(self, name: str = "config.json") -> dict[str, Any]:
+        """Returns the object in a JSON file."""
+        path = self.file(name)
+        try:
+            if isinstance(value := json.loads(path.read_bytes()), dict):
+                return value
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot read {path} as JSON: {error}") from error
+        raise UserError(f"{path} must hold a JSON object.")
+
+    def tensors(self, stem: str = "model") -> dict[str, np.ndarray]:
+        """Returns the arrays of `STEM.safetensors`, or of the shards that its index names."""
+        if whole := self.find(f"{stem}.safetensors"):
+            return _read_tensors(whole)
+        if not self.find(index := f"{stem}.safetensors.index.json"):
+            raise UserError(
+                f"{self.source} has no {stem}.safetensors. Pickled weights (.bin, .pt) are never "
+                "read, because they can run code: save the model again as safetensors."
+            )
+        shards = sorted(set(self.json(index).get("weight_map", {}).values()))
+        return {k: x for shard in shards for k, x in _read_tensors(self.file(shard)).items()}
+
+
+def write_json(path: Path, value: Mapping[str, Any]) -> None:
+    """Writes a config file as `transformers` does."""
+    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")
+
+
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    """Writes a safetensors file that PyTorch's loaders accept."""
+    from safetensors.numpy import save_file
+
+    # The library writes an array's memory as it lies, so a transposed view must be copied.
+    save_file({k: np.asarray(x, order="C") for k, x in tensors.items()}, path, {"format": "pt"})
+
+
+def _read_tensors(path: Path) -> dict[str, np.ndarray]:
+    import jax.numpy  # noqa: F401  It teaches NumPy bfloat16.
+    import safetensors.numpy
+
+    try:
+        return safetensors.numpy.load_file(path)
+    except (OSError, TypeError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Fetch or save it again.") from error
+
+
+def _download(repo_id: str, name: str) -> Path | None:
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        if (cached := huggingface_hub.try_to_load_from_cache(repo_id, name)) is not None:
+            return Path(cached) if isinstance(cached, str) else None  # Else known to be absent.
+        return Path(huggingface_hub.hf_hub_download(repo_id, name))
+    except Exception as error:  # The HTTP client's errors have no base class in common.
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(
+            error, errors.LocalEntryNotFoundError
+        ):
+            return None
+        raise UserError(
+            f"{repo_id} is not a local folder, and its {name} cannot be downloaded: {_cause(error)}"
+        ) from error
+
+
+def _cause(error: BaseException) -> str:
+    """`huggingface_hub` words a refusal as a lost connection. The first error tells which it is."""
+    while (status := getattr(getattr(error, "response", None), "status_code", None)) is None:
+        if error.__cause__ is None:
+            return f"{type(error).__name__}: {error}"
+        error = error.__cause__
+    return f"the server answered HTTP {status}. {_STATUS.get(status, 'Try again later.')}"

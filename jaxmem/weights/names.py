@@ -1,0 +1,157 @@
+"""Translates arrays between jaxmem's names and layouts and PyTorch's, in both directions."""
+
+import dataclasses
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxmem import trees
+from jaxmem.errors import UserError
+
+Arrays = dict[str, np.ndarray]
+_Change = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    """One array under two names.
+
+    Attributes:
+        ours: jaxmem's name.
+        theirs: PyTorch's name.
+        read: From their layout to ours.
+        write: The reverse.
+        rows: The part of their array that is meant. Links that share one list its parts in order.
+    """
+
+    ours: str
+    theirs: str
+    read: _Change = np.asarray
+    write: _Change = np.asarray
+    rows: slice | None = None
+
+
+def norm(ours: str, theirs: str) -> list[Link]:
+    """Links a normalisation's scale and bias."""
+    return [Link(f"{ours}/scale", f"{theirs}.weight"), *_bias(ours, theirs, True)]
+
+
+def dense(ours: str, theirs: str, bias: bool = True) -> list[Link]:
+    """Links a dense layer to a `Linear`."""
+    kernel = Link(f"{ours}/kernel", f"{theirs}.weight", np.transpose, np.transpose)
+    return [kernel, *_bias(ours, theirs, bias)]
+
+
+def conv(ours: str, theirs: str, bias: bool = True) -> list[Link]:
+    """Links a convolution to a `Conv2d`."""
+    changes = (lambda x: x.transpose(2, 3, 1, 0)), (lambda x: x.transpose(3, 2, 0, 1))
+    return [Link(f"{ours}/kernel", f"{theirs}.weight", *changes), *_bias(ours, theirs, bias)]
+
+
+def attention(ours: str, theirs: Iterable[str], heads: int) -> list[Link]:
+    """Links an `Attention` to the four `Linear`s of its query, key, value and output."""
+    *inputs, out = theirs
+
+    def split(x: np.ndarray) -> np.ndarray:
+        return x.T.reshape(*x.shape[1:], heads, -1)
+
+    def join(x: np.ndarray) -> np.ndarray:
+        return x.reshape(*x.shape[:-2], -1).T
+
+    links = [
+        Link(f"{ours}/{name}/{leaf}", f"{linear}.{their_leaf}", split, join)
+        for name, linear in zip(("query", "key", "value"), inputs, strict=True)
+        for leaf, their_leaf in (("kernel", "weight"), ("bias", "bias"))
+    ]
+    kernel = Link(
+        f"{ours}/out/kernel",
+        f"{out}.weight",
+        lambda x: x.T.reshape(heads, -1, len(x)),
+        lambda x: x.reshape(-1, x.shape[-1]).T,
+    )
+    return [*links, kernel, *_bias(f"{ours}/out", out, True)]
+
+
+def batched(ours: str, theirs: str, rows: slice | None = None) -> Link:
+    """Links an array that has a leading axis of 1 only here, such as position embeddings."""
+    return Link(ours, theirs, lambda x: x[None], lambda x: x[0], rows)
+
+
+def _bias(ours: str, theirs: str, present: bool) -> list[Link]:
+    return [Link(f"{ours}/bias", f"{theirs}.bias")] if present else []
+
+
+def read(links: Iterable[Link], tensors: Mapping[str, np.ndarray]) -> Arrays:
+    """Returns `tensors` under our names, with `encoderblock_i` stacked.
+
+    One that no link names keeps its name, and an absent one stays absent, so that `fill` lists
+    both. Index buffers and BatchNorm's counters are dropped.
+    """
+    arrays, used = {}, set()
+    for link in links:
+        if (x := tensors.get(link.theirs)) is not None:
+            used.add(link.theirs)
+            try:
+                arrays[link.ours] = link.read(x if link.rows is None else x[link.rows])
+            except (ValueError, IndexError):
+                raise UserError(
+                    f"{link.theirs} has the shape {x.shape}, which does not fit its config.json."
+                ) from None
+    ignored = ("position_ids", "num_batches_tracked")
+    rest = {k: x for k, x in tensors.items() if k not in used and not k.endswith(ignored)}
+    return stack(arrays) | rest
+
+
+def write(links: Iterable[Link], arrays: Mapping[str, np.ndarray]) -> Arrays:
+    """Undoes `read`."""
+    arrays, parts = unstack(arrays), defaultdict(list)
+    for link in links:
+        parts[link.theirs].append(link.write(arrays[link.ours]))
+    return {name: xs[0] if len(xs) == 1 else np.concatenate(xs) for name, xs in parts.items()}
+
+
+def stack(arrays: Mapping[str, np.ndarray]) -> Arrays:
+    """Joins `encoderblock_0`, `encoderblock_1`, ... into one `encoderblock` with a depth axis."""
+    result: Arrays = {}
+    layers: dict[str, dict[int, str]] = defaultdict(dict)
+    for name, x in arrays.items():
+        if match := re.fullmatch(r"((?:.*/)?encoderblock)_(\d+)(/.*)", name):
+            layers[match[1] + match[3]][int(match[2])] = name
+        else:
+            result[name] = x
+    for name, found in layers.items():
+        if max(found) == len(found) - 1 and len({arrays[k].shape for k in found.values()}) == 1:
+            result[name] = np.stack([arrays[found[i]] for i in range(len(found))])
+        else:  # Left apart, for `fill` to list.
+            result |= {k: arrays[k] for k in found.values()}
+    return result
+
+
+def unstack(arrays: Mapping[str, np.ndarray]) -> Arrays:
+    """Undoes `stack`."""
+    result: Arrays = {}
+    for name, x in arrays.items():
+        if match := re.fullmatch(r"((?:.*/)?encoderblock)(/.*)", name):
+            result |= {f"{match[1]}_{i}{match[2]}": layer for i, layer in enumerate(x)}
+        else:
+            result[name] = x
+    return result
+
+
+def under(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the entries below `prefix/`, without it."""
+    start = f"{prefix}/"
+    return {k.removeprefix(start): x for k, x in arrays.items() if k.startswith(start)}
+
+
+def fill(shapes: trees.Tree, arrays: Mapping[str, np.ndarray], source: str) -> trees.Tree:
+    """Returns `arrays` as a tree like `shapes`, or lists the names and shapes that differ."""
+    if mismatch := trees.describe_mismatch(dict(arrays), trees.flatten(shapes)):
+        raise UserError(
+            f"The weights in {source} do not match the model. Change the config's model keys, "
+            f"or give other weights.{mismatch}"
+        )
+    return trees.unflatten(arrays)

@@ -1,0 +1,95 @@
+"""The preprocessing that belongs with a run's weights: that of evaluation, with nothing random."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxmem.data import pp
+from jaxmem.data.registry import Definition
+
+_CROPS = ("inception_crop", "decode_jpeg_and_inception_crop", "random_crop")
+_DROPPED = (
+    "flip_lr",
+    "randaug",
+    "choice",
+    "copy",
+    "keep",
+    "drop",
+    "setdefault",
+    "flatten",
+    "onehot",
+)
+
+
+class Call(NamedTuple):
+    """One op of a `pp` string, on its default keys."""
+
+    definition: Definition
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Every argument by name, the defaults included."""
+        bound = inspect.signature(self.definition.factory).bind(*self.args, **self.kwargs)
+        bound.apply_defaults()
+        return dict(bound.arguments)
+
+    def __str__(self) -> str:
+        words = [*map(repr, self.args), *(f"{k}={x!r}" for k, x in self.kwargs.items())]
+        return f"{self.name}({','.join(words)})"
+
+
+def calls(spec: str, key: str) -> list[Call]:
+    """Returns the ops that make the entry `key` of an example."""
+    keys = ("key", "inkey", "outkey")
+    return [
+        Call(definition, args, {k: x for k, x in kwargs.items() if k not in keys})
+        for definition, args, kwargs in pp.parse(spec).only(key)._calls
+        if definition.name not in _DROPPED
+    ]
+
+
+def for_inference(config: Mapping[str, Any]) -> str:
+    """Returns a `pp` string from "image" and "caption", after the first evaluator that has one.
+
+    Without evaluators it follows `input.pp`, with a resize in the place of a random crop.
+    """
+    entries = [entry for entry in config["evals"].values() if entry]
+    specs = [entry[key] for entry in entries for key in ("pp_txt", "pp") if entry.get(key)]
+    specs.append(config["input"]["pp"])
+    image, text = (
+        next((calls(spec, key) for spec in specs if pp.parse(spec).origin(key)), [])
+        for key in ("image", "labels")
+    )
+    return "|".join([*map(_fixed, image), *map(str, text)])
+
+
+def _fixed(call: Call) -> str:
+    if call.name not in _CROPS:
+        return str(call)
+    size = next(iter(call.options.values()))
+    if call.name == "random_crop":
+        return f"central_crop({size})"
+    ops = ["decode"] if call.name.startswith("decode") else []
+    if size:
+        ops.append(f"resize({size},{call.options['method']!r},{call.options['antialias']})")
+    return "|".join(ops)
+
+
+def resized(spec: str, res: int, max_len: int) -> tuple[str, str]:
+    """Returns the image ops and the text ops of `spec`, for other sizes where those are not 0."""
+
+    def sized(call: Call) -> str:
+        sizes = dict(resize=res, resize_small=res, central_crop=res, tokenize=max_len)
+        if not sizes.get(call.name):
+            return str(call)
+        options = call.options | {next(iter(call.options)): sizes[call.name]}
+        return str(Call(call.definition, [], options))
+
+    image, text = ("|".join(map(sized, calls(spec, key))) for key in ("image", "labels"))
+    return image, text

@@ -1,0 +1,59 @@
+"""Tells the kinds of weights apart, and finds the config values that each one needs."""
+
+import importlib
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from jaxmem.config.defaults import ENGINE_KEYS, schema
+from jaxmem.config.load import plain
+from jaxmem.engine.workdir import locate, read_config
+from jaxmem.errors import UserError
+from jaxmem.weights import npz, preprocessing
+from jaxmem.weights.hub import Repo
+
+DESCRIBERS = {
+    "siglip": "jaxmem.weights.hf_towers",
+    "clip": "jaxmem.weights.hf_towers",
+    "ijepa": "jaxmem.weights.ijepa",
+}
+"""From Hugging Face's `model_type` to a module with `describe(repo)`, like `describe` below."""
+
+
+def kind(source: str) -> Literal["npz", "workdir", "hf"]:
+    """Returns what `source` names, without using the hub."""
+    if source.endswith(".npz"):
+        return "npz"
+    if "://" in source:
+        return "workdir"
+    path = Path(source).expanduser()
+    if path.is_file():
+        raise UserError(
+            f"{source} is a file, but not a .npz. Give a .npz, a workdir, or a Hugging Face id or "
+            "folder. Pickled weights (.bin, .pt) are never read."
+        )
+    return "workdir" if (path / "checkpoints").is_dir() else "hf"
+
+
+def describe(source: str) -> dict[str, Any]:
+    """Returns nested config values: `trainer`, its own keys, and an `input.pp` for inference."""
+    if (found := kind(source)) == "npz":
+        return npz.describe(source)
+    if found == "workdir":
+        return describe_run(plain(read_config(locate(source))))
+    repo = Repo(source)
+    module = DESCRIBERS.get(model_type := str(repo.json().get("model_type")))
+    if not (module and importlib.util.find_spec(module)):
+        raise UserError(
+            f"{source} is a model of type {model_type!r}, and jaxmem loads only "
+            f"{', '.join(DESCRIBERS)}. SigLIP 2 is of type siglip, except for NaFlex."
+        )
+    return importlib.import_module(module).describe(repo)
+
+
+def describe_run(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the part of a run's config that its weights need."""
+    own = {key: config[key] for key in schema(config["trainer"])[0] if key not in ENGINE_KEYS}
+    pp = preprocessing.for_inference(config)
+    return own | dict(trainer=config["trainer"], input=dict(pp=pp))

@@ -1,0 +1,82 @@
+"""Any of our tokenizers as a pipeline of the `tokenizers` library, which `transformers` loads."""
+
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from jaxmem.data.tokenizers import DIGIT_WORDS, RELEASED, Tokenizer, load_tokenizer
+from jaxmem.errors import UserError
+
+
+def write(name: str, lower: bool, pad: int, folder: Path) -> dict[str, Any]:
+    """Writes tokenizer.json, and returns the settings that go with it.
+
+    They name the generic class, since the others rebuild the pipeline and drop the lower-casing.
+    """
+    model, tokenizer = _pipeline(name), load_tokenizer(name)
+    if lower:
+        steps = [] if model.normalizer is None else [model.normalizer]
+        model.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
+    *start, end = frame = [*tokenizer.encode(""), tokenizer.eos_id]
+    model.post_processor = processors.TemplateProcessing(
+        [*map(model.id_to_token, start), "$A", model.id_to_token(end)],
+        special_tokens=[(model.id_to_token(i), i) for i in frame],
+    )
+    (folder / "tokenizer.json").write_text(model.to_str(), encoding="utf-8")
+    return dict(
+        tokenizer_class="PreTrainedTokenizerFast",
+        eos_token=model.id_to_token(end),
+        pad_token=model.id_to_token(pad),
+        split_special_tokens=True,
+    )
+
+
+def _pipeline(name: str) -> Any:
+    """Returns a new pipeline that cuts text as `load_tokenizer(name)` does."""
+    tokenizer = load_tokenizer(RELEASED[name][0] if name == "gemma" else name)
+    if name == "digits":
+        model: Any = tokenizers.Tokenizer(models.WordLevel(_vocabulary(DIGIT_WORDS, tokenizer)))
+        model.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    elif name == "bytes":
+        vocabulary = _vocabulary(tuple(f"<0x{byte:02X}>" for byte in range(256)), tokenizer)
+        model = tokenizers.Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+        model.decoder = decoders.ByteFallback()
+    elif isinstance(tokenizer.backend, tokenizers.Tokenizer):
+        model = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    else:
+        model = _unigram(tokenizer.backend, name)
+    return model
+
+
+def _vocabulary(words: tuple[str, ...], tokenizer: Tokenizer) -> dict[str, int]:
+    unused = (f"<unused{i}>" for i in range(len(words) + 1, tokenizer.eos_id))
+    return {word: i for i, word in enumerate(["<pad>", *words, *unused, "</s>"])}
+
+
+def _unigram(pieces: Any, name: str) -> Any:
+    from sentencepiece import sentencepiece_model_pb2
+
+    proto = sentencepiece_model_pb2.ModelProto.FromString(pieces.serialized_model_proto())
+    trainer, rules = proto.trainer_spec, proto.normalizer_spec
+    if trainer.model_type != trainer.UNIGRAM:
+        raise UserError(
+            f"{name} is not a unigram SentencePiece model, so it cannot be exported. "
+            "Use a folder with its tokenizer.json, or --format npz."
+        )
+    # SentencePiece never finds control or byte pieces in a text.
+    scores = [
+        (p.piece, p.score if p.type in (p.NORMAL, p.USER_DEFINED) else -1e3) for p in proto.pieces
+    ]
+    model: Any = tokenizers.Tokenizer(models.Unigram(scores, trainer.unk_id, trainer.byte_fallback))
+    steps: list[Any] = []
+    if rules.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
+    if rules.remove_extra_whitespaces:
+        steps += [normalizers.Replace(tokenizers.Regex(" +"), " "), normalizers.Strip()]
+    model.normalizer = normalizers.Sequence(steps)
+    scheme = "always" if rules.add_dummy_prefix else "never"
+    model.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    model.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    return model
