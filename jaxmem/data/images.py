@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import warnings
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -11,6 +12,8 @@ from jaxmem.errors import UserError
 
 MAX_PIXELS = 80_000_000
 """A larger image is refused from its header."""
+
+_TOO_LARGE = f"image above {MAX_PIXELS:,} pixels"
 
 # Not all that Pillow knows: it would hand PostScript to an interpreter.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
@@ -27,7 +30,14 @@ _UPRIGHT = {
 
 
 class BadImageError(UserError):
-    """An image that is not whole, or is too large. The loader skips its record."""
+    """An image that is not whole, or is too large. The loader skips it, as it does a BadRecord."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+    def __str__(self) -> str:
+        return f"Cannot decode: {self.reason}" + (f" ({self.detail})." if self.detail else ".")
 
 
 def decode(data: bytes) -> np.ndarray:
@@ -38,7 +48,7 @@ def decode(data: bytes) -> np.ndarray:
 def decode_to_pillow(data: bytes) -> Image.Image:
     """Like `decode`, without the copy into an array. The content decides the format."""
     if not data:
-        raise BadImageError("The image is empty.")
+        raise BadImageError("empty image")
     try:
         image = Image.open(io.BytesIO(data), formats=_formats())
         check_size(*image.size)
@@ -47,19 +57,22 @@ def decode_to_pillow(data: bytes) -> Image.Image:
     except (BadImageError, MemoryError):
         raise
     except Image.UnidentifiedImageError:
-        raise BadImageError("The file is not an image in any known format.") from None
+        raise BadImageError("not an image in any known format") from None
     except Image.DecompressionBombError:
-        raise BadImageError(f"The image is above the limit of {MAX_PIXELS:,} pixels.") from None
+        raise BadImageError(_TOO_LARGE) from None
     except Exception as error:  # Pillow's parsers raise many kinds on damaged files.
-        raise BadImageError(f"Cannot decode the image: {error}") from None
+        raise BadImageError("damaged image", str(error)) from None
 
 
 def check_size(width: int, height: int) -> None:
     """Raises BadImageError if an image of this size may not be made."""
     if width * height > MAX_PIXELS:
-        raise BadImageError(
-            f"The image is above the limit of {MAX_PIXELS:,} pixels: {width:,} × {height:,}."
-        )
+        raise BadImageError(_TOO_LARGE, f"{width:,} × {height:,}")
+
+
+def silence_pillow() -> None:
+    """Drops Pillow's warnings about sizes and metadata, which name no file, in this process."""
+    warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 @functools.cache
@@ -109,5 +122,5 @@ def _as_printed(image: Image.Image, profile: bytes) -> Image.Image:
 
     with contextlib.suppress(ImageCms.PyCMSError):
         screen = ImageCms.createProfile("sRGB")
-        return ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB")  # type: ignore[arg-type, return-value]
+        return ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB")  # type: ignore[return-value]
     return image

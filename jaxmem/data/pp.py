@@ -116,7 +116,7 @@ def _parse_call(text: str) -> _Call:
                 kwargs = {k.arg or "**": ast.literal_eval(k.value) for k in keywords}
             case _:
                 raise ValueError(text)
-    except (SyntaxError, TypeError, ValueError):
+    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
         raise UserError(
             f"Cannot read {text!r} in the pp string. Write name or name(arguments), where the "
             "arguments are numbers, quoted strings or lists, and put | between ops."

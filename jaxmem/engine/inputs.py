@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import logging
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -12,10 +13,17 @@ import numpy as np
 
 from jaxmem.config.load import plain
 from jaxmem.data.loader import train_batches
+from jaxmem.data.skipping import Tally
 from jaxmem.data.sources import Source
 from jaxmem.engine.step import Step
 from jaxmem.errors import UserError
 from jaxmem.trainer import Batch
+
+_log = logging.getLogger(__name__)
+
+_BOTTLENECK_SHARE = 0.25
+_BOTTLENECK_SECONDS = 10.0
+"""Input is the bottleneck once the loop has waited this long, and this share of its time."""
 
 
 class Inputs:
@@ -30,6 +38,7 @@ class Inputs:
         per_device = config.input.batch_size // step.mesh.size
         first = list(step.mesh.devices).index(step.mesh.local_devices[0]) * per_device
         self._rows = range(first, first + per_device * len(step.mesh.local_devices))
+        self._tally = Tally(len(source), config.input.max_skipped)
         batches = stack.enter_context(
             train_batches(
                 source,
@@ -39,6 +48,7 @@ class Inputs:
                 start_step=start,
                 rows=self._rows,
                 options=plain(config.input),
+                tally=self._tally,
             )
         )
         checked = map(self._complete, itertools.count(start), batches)
@@ -46,6 +56,8 @@ class Inputs:
         self._host: Iterator[Batch] = itertools.chain(iter([next(checked)]), checked)
         self._in_flight: collections.deque[Any] = collections.deque()
         self.seconds_waited = 0.0
+        self._began: float | None = None
+        self._warned = False
 
     def _complete(self, index: int, batch: Batch) -> Batch:
         if extend := self._step.trainer.extend_batch:
@@ -74,6 +86,8 @@ class Inputs:
         value is read back.
         """
         began = time.perf_counter()
+        if self._began is None:
+            self._began = began
         rows = next(self._host)
         self.seconds_waited += time.perf_counter() - began
         while len(self._in_flight) > self._step.config.prefetch_to_device:
@@ -81,8 +95,18 @@ class Inputs:
         return self._step.put(rows)
 
     def report(self) -> dict[str, float]:
-        """Returns the metrics of the input."""
-        return {"input/seconds_waited": self.seconds_waited}
+        """Returns this host's totals since the start, and warns once if input holds it back."""
+        elapsed = 0.0 if self._began is None else time.perf_counter() - self._began
+        limit = max(_BOTTLENECK_SECONDS, _BOTTLENECK_SHARE * elapsed)
+        if self.seconds_waited > limit and not self._warned:
+            self._warned = True
+            _log.warning(
+                "Input is the bottleneck: training waited for it %.0f of %.0f seconds. Raise "
+                "input.workers, or store the images nearer to the size that training uses.",
+                self.seconds_waited,
+                elapsed,
+            )
+        return {"input/seconds_waited": self.seconds_waited, "input/skipped": self._tally.skipped}
 
     def used_by(self, output: Any) -> None:
         """Notes an output of the step that took the last batch."""

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxmem.data.batching import load_batch
 from jaxmem.data.pp import Pipeline
+from jaxmem.data.screening import usable_records
 from jaxmem.data.sources import Source
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Model
@@ -18,19 +19,22 @@ from jaxmem.trainer import AXIS, Batch
 
 
 class Feed:
-    """The entries `keys` of every example, in source order.
+    """The entries `keys` of every good example, in source order.
 
+    Bad records are left out, whatever `keys` are, so all feeds of one source have the same rows.
     All batches have one size, which the devices divide. Rows from `count` on are padding: they
     repeat the last example, and the caller leaves them out of its metrics.
 
     Attributes:
         count: The number of examples.
+        skipped: The number of bad records.
     """
 
     def __init__(
         self, source: Source, pipeline: Pipeline, keys: Sequence[str], batch_size: int, mesh: Mesh
     ) -> None:
-        self.count = len(source)
+        self._records = usable_records(source)
+        self.count, self.skipped = len(self._records), len(source) - len(self._records)
         self._source, self._pipeline, self._keys, self._mesh = source, pipeline, keys, mesh
         self._batch_size = -(-min(batch_size, self.count) // mesh.size) * mesh.size
         self._finish = pipeline.device
@@ -56,7 +60,8 @@ class Feed:
     def _join(self, batches: list[jax.Array]) -> jax.Array:
         return _concatenate(self._mesh, P(AXIS))(batches)
 
-    def _load(self, indices: list[int]) -> Batch:
+    def _load(self, rows: list[int]) -> Batch:
+        indices = self._records[rows].tolist()
         batch = load_batch(self._source, self._pipeline, indices, 0, indices, self._keys)
         for key in self._keys:
             if key not in batch:

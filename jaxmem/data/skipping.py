@@ -1,0 +1,71 @@
+"""The account of the bad records that training skips: their count, their names and the limit."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from jaxmem.errors import UserError
+
+_log = logging.getLogger(__name__)
+
+NAMED_IN_FULL = 10
+"""This many bad records are named; after that, one each time their number has doubled."""
+
+_SMALLEST_SAMPLE = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Skip:
+    """A bad record's index, and its name with its fault."""
+
+    index: int
+    description: str
+
+
+class Tally:
+    """Counts the bad records that one host meets, in one bit for each record of the source.
+
+    Attributes:
+        skipped: The slots that took a substitute. A bad record adds one each epoch.
+    """
+
+    def __init__(self, records: int, max_share: float) -> None:
+        self._records, self._max_share = records, max_share
+        self._known = np.zeros(-(-records // 8), np.uint8)
+        self._slots = self._distinct = self.skipped = 0
+        self._next_named = 2 * NAMED_IN_FULL
+
+    def add(self, slots: int, skips: Iterable[Skip]) -> None:
+        """Notes a batch. Raises UserError once more than the allowed share is bad."""
+        self._slots += slots
+        for skip in skips:
+            self.skipped += 1
+            byte, bit = divmod(skip.index, 8)
+            if not self._known[byte] >> bit & 1:
+                self._known[byte] |= 1 << bit
+                self._distinct += 1
+                self._warn(skip)
+                self._check(skip)
+
+    def _warn(self, skip: Skip) -> None:
+        if self._distinct <= NAMED_IN_FULL:
+            _log.warning("Skipped %s.", skip.description)
+        elif self._distinct == self._next_named:
+            self._next_named *= 2
+            _log.warning("Skipped %d bad records so far, now %s.", self._distinct, skip.description)
+
+    def _check(self, skip: Skip) -> None:
+        sample = min(max(self._slots, _SMALLEST_SAMPLE), self._records)
+        expected = self._max_share * sample
+        # Until the whole source has been seen, an unlucky start must not end the run.
+        chance = 3 * math.sqrt(expected * (1 - sample / self._records))
+        if self._distinct > expected + chance:
+            raise UserError(
+                f"{self._distinct:,} of {min(self._slots, self._records):,} records read are bad, "
+                f"more than input.max_skipped={self._max_share:g} allows. The last is "
+                f"{skip.description}. `python -m jaxmem.preview PATH` lists the faults. Repair "
+                "the data, or raise input.max_skipped."
+            )

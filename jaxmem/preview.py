@@ -1,0 +1,56 @@
+"""Shows data as training will read it: counts, what is skipped and why, and a contact sheet.
+
+python -m jaxmem.preview pairs.csv --sheet sheet.png
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+
+from jaxmem import cli
+from jaxmem.errors import UserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.Parser("preview", __doc__, config=False)
+    parser.add_argument(
+        "path", metavar="PATH", help="WebDataset shards, a CSV, TSV or JSONL table, or a folder"
+    )
+    parser.add_argument(
+        "--list",
+        action="store_true",
+        help="print caption, width, height and mean_rgb of each example as a line of JSON; "
+        "the counts then go to stderr",
+    )
+    parser.add_argument("--sheet", metavar="FILE.png", help="draw examples with their captions")
+    parser.add_argument("--image_key", metavar="NAME", help="as input.data.image_key")
+    parser.add_argument("--caption_key", metavar="NAME", help="as input.data.caption_key")
+    args = parser.parse(argv)
+    if args.sheet and not args.sheet.lower().endswith(".png"):
+        raise UserError(f"--sheet names the PNG file to write, so {args.sheet!r} must end in .png.")
+    if args.sheet and not os.path.isdir(folder := os.path.dirname(args.sheet) or "."):
+        raise UserError(f"--sheet: the folder {folder} does not exist. Make it first.")
+
+    from jaxmem.data import contact_sheet, images, survey
+    from jaxmem.data.sources import open_source
+
+    images.silence_pillow()
+    source = open_source({key: vars(args)[key] for key in ("path", "image_key", "caption_key")})
+    findings = survey.survey(source, sys.stdout if args.list else None, bool(args.sheet))
+    print(findings, file=sys.stderr if args.list else sys.stdout)
+    if not findings.usable:
+        raise UserError(f"No example in {args.path} can be used. Repair the faults listed above.")
+    if args.sheet:
+        try:
+            contact_sheet.draw(findings.samples).save(args.sheet, "PNG")
+        except OSError as error:
+            raise UserError(f"Cannot write the sheet to {args.sheet}: {error}") from None
+        print(f"Wrote {args.sheet}", file=sys.stderr)
+    return 0
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(BrokenPipeError):
+        cli.run(main)
+    os._exit(0)  # The reader, such as `head`, has had enough: flushing would only fail again.
