@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
+import importlib.util
 import itertools
 import multiprocessing
 import os
 import pickle
-import signal
 import sys
 import threading
 import types
@@ -20,14 +20,6 @@ from jaxmem.errors import UserError
 
 _T = TypeVar("_T")
 
-_ENVIRONMENT = {
-    "JAX_PLATFORMS": "cpu",
-    "CUDA_VISIBLE_DEVICES": "",
-    "TF_CPP_MIN_LOG_LEVEL": "3",
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-}
 _RESULTS_AHEAD = 2
 
 
@@ -121,22 +113,14 @@ def _pickled(function: Callable[[int], Any]) -> bytes:
 
 @contextlib.contextmanager
 def _clean_start() -> Iterator[None]:
-    """Processes started meanwhile see no accelerator and no Ctrl-C, and run no main script."""
-    environment = {name: os.environ.get(name) for name in _ENVIRONMENT}
-    main = sys.modules["__main__"]
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    os.environ.update(_ENVIRONMENT)
-    sys.modules["__main__"] = types.ModuleType("__main__")
+    """Processes started meanwhile run `jaxmem.worker_start` where they would rerun the script."""
+    main, stand_in = sys.modules["__main__"], types.ModuleType("__main__")
+    stand_in.__spec__ = importlib.util.find_spec("jaxmem.worker_start")
+    sys.modules["__main__"] = stand_in
     try:
         yield
     finally:
         sys.modules["__main__"] = main
-        for name, value in environment.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _prepare_worker(index: int, count: int) -> None:

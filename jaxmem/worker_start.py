@@ -1,0 +1,23 @@
+"""What an input worker runs first, in place of the user's main script.
+
+It lives outside `jaxmem.data`, so that it runs before NumPy and JAX read the environment.
+"""
+
+import os
+import signal
+
+from jaxmem import devices
+
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+if __name__ == "__mp_main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the trainer closes its workers.
+    os.environ.update(_ENVIRONMENT)
+    devices.import_jax()  # grain would import it too, but noisily.
