@@ -1,6 +1,9 @@
 import io
+import json
 import os
+import pathlib
 import pickle
+import struct
 import subprocess
 import sys
 
@@ -9,8 +12,10 @@ import pytest
 import tensorflow_datasets as tfds
 from PIL import Image
 from sklearn.datasets import load_digits
+from tensorboardX.record_writer import masked_crc32c
+from tensorflow_datasets.proto import tf_example_pb2
 
-from jaxmem.data.sources import open_source, read
+from jaxmem.data.sources import BadRecord, open_source, read, record_name
 from jaxmem.errors import UserError
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
@@ -63,7 +68,7 @@ def test_strips_show_their_captions_and_splits_share_no_handwriting(prepared):
             shown = [targets[part] for part in parts]
             assert example["label"] == np.dot(shown, [100, 10, 1])
             caption = " ".join(WORDS[digit] for digit in shown)
-            assert example["caption"].decode() == names[example["label"]] == caption
+            assert example["caption"] == names[example["label"]] == caption
             used[split].update(parts)
     assert len(source) == 2000
     assert len(used["test"]) > 300
@@ -77,8 +82,9 @@ def test_reads_match_those_of_tfds_after_pickling(prepared):
         "test", decoders={"image": tfds.decode.SkipDecoding()}
     )
     assert len(source) == 10
-    assert read(source, [7, 0, 7]) == [reference[17], reference[10], reference[17]]
-    assert source[3] == reference[13]
+    rows = [reference[index] for index in (17, 10, 17, 13)]
+    expected = [{**row, "caption": row["caption"].decode()} for row in rows]
+    assert [*read(source, [7, 0, 7]), source[3]] == expected
 
 
 @pytest.mark.parametrize(
@@ -129,3 +135,64 @@ def test_nested_features_keep_their_images_encoded(tmp_path):
     assert example["views"] == {"left": png}
     assert list(example["captions"]) == [b"a", b"b"]
     assert list(example["box"]) == [0.5, 2]
+
+    data = dict(name="nested_for_test", data_dir=str(tmp_path), image_key="views/left")
+    example = open_source({**data, "caption_key": "captions"})[0]
+    assert (example["image"], example["caption"]) == (png, ["a", "b"])
+    with pytest.raises(UserError, match="Did you mean 'captions'"):
+        open_source({**data, "caption_key": "caption"})
+
+
+def test_holdout_divides_the_train_split_by_image(prepared, tmp_path):
+    folder = write_tfrecords(tmp_path, [b"%d" % (n % 20) for n in range(60)])
+    sides = [
+        [example["image"] for example in read(source, range(len(source)))]
+        for split in ("train", "heldout")
+        for source in [open_source(dict(path=folder, split=split, holdout=0.3))]
+    ]
+    assert len(sides[0] + sides[1]) == 60
+    assert not set(sides[0]) & set(sides[1])
+    test = dict(name="digit_strips", split="test", holdout=0.3, data_dir=prepared[0])
+    assert len(open_source(test)) == 2000
+
+
+def write_tfrecords(root, images):
+    """Writes three TFRecord shards as TFDS lays them out. Example n has the caption "é n"."""
+    folder = root / "old_pairs" / "1.0.0"
+    folder.mkdir(parents=True)
+    count = len(images) // 3
+    for shard in range(3):
+        with (folder / f"old_pairs-train.tfrecord-{shard:05}-of-00003").open("wb") as file:
+            for n in range(shard * count, (shard + 1) * count):
+                example = tf_example_pb2.Example()
+                example.features.feature["image"].bytes_list.value.append(images[n])
+                example.features.feature["caption"].bytes_list.value.append(f"é {n}".encode())
+                record = example.SerializeToString()
+                for part in (struct.pack("<Q", len(record)), record):
+                    file.write(part + struct.pack("<I", masked_crc32c(part)))
+    features = dict(image=tfds.features.Image(), caption=tfds.features.Text())
+    tfds.features.FeaturesDict(features).save_config(str(folder))
+    split = dict(name="train", shardLengths=[count] * 3)
+    info = dict(name="old_pairs", version="1.0.0", fileFormat="tfrecord", splits=[split])
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    return str(folder)
+
+
+def test_tfrecords_are_read_by_name_and_sliced(tmp_path):
+    write_tfrecords(tmp_path, [b"image %d" % n for n in range(12)])
+    source = open_source(dict(name="old_pairs", data_dir=str(tmp_path), split="train[3:10]"))
+    source = pickle.loads(pickle.dumps(source))
+    expected = [{"image": b"image %d" % n, "caption": f"é {n}"} for n in range(3, 10)]
+    assert read(source, range(len(source))) == expected
+    assert sorted(source.record_at(0, position) for position in range(7)) == list(range(7))
+
+
+def test_damaged_tfrecords_are_refused(tmp_path):
+    folder = write_tfrecords(tmp_path, [b"image %d" % n for n in range(6)])
+    first, _, last = sorted(pathlib.Path(folder).glob("*.tfrecord-*"))
+    first.write_bytes(first.read_bytes().replace(b"image 1", b"image 7"))
+    last.write_bytes(last.read_bytes()[:-9])
+    source = open_source(dict(path=folder))
+    faults = {n: x.reason for n, x in enumerate(read(source, range(6))) if isinstance(x, BadRecord)}
+    assert faults == {1: "wrong checksum", 5: "truncated or damaged shard"}
+    assert record_name(source, 5) == f"{last}, record 1"

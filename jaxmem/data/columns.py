@@ -16,6 +16,7 @@ _USUAL = {
     ),
     "label": re.compile(r"label|class(name)?"),
 }
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Columns(NamedTuple):
@@ -66,7 +67,9 @@ def caption_of(value: Any) -> str | list[str]:
     values = [v for v in (value if isinstance(value, list) else [value]) if v is not None]
     if not all(isinstance(v, str | int | float) for v in values):
         raise BadRecord("caption is not text", repr(value)[:80])
-    texts = [text for v in values if (text := str(v).strip())]
+    texts = [text for v in values if (text := str(v).replace("\0", "").strip())]
+    if any(map(_SURROGATE.search, texts)):
+        raise BadRecord("caption is not UTF-8")
     if not texts:
         raise BadRecord("empty caption")
     return texts if len(texts) > 1 else texts[0]

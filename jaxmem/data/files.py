@@ -61,7 +61,10 @@ class File(NamedTuple):
     def read(self, start: int, size: int) -> bytes:
         """Returns a range, in one request. It is shorter where the file ends."""
         if is_remote(self.path):
-            return _store(self.path).cat_file(self.path, start=start, end=start + size)
+            try:
+                return _store(self.path).cat_file(self.path, start=start, end=start + size)
+            except OSError as error:
+                raise UserError(f"Cannot read {self.path}: {_cause(error)}.") from None
         self.check_unchanged()
         with self.open() as stream:
             return os.pread(stream.fileno(), size, start)

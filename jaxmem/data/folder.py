@@ -2,11 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from jaxmem.data import files
+from jaxmem.data import files, holdout
 from jaxmem.data.registry import Example
 from jaxmem.data.sources import NO_CAPTION, BadRecord
 from jaxmem.errors import UserError
@@ -64,8 +64,8 @@ class FolderSource:
     def record_name(self, index: int) -> str:
         return f"{self._path}/{self._names(index)[0]}"
 
-    def image_ids(self) -> Iterator[str]:
-        return (self._names(index)[0] for index in range(len(self)))
+    def image_hashes(self) -> np.ndarray:
+        return holdout.hashes(self._names(index)[0] for index in range(len(self)))
 
     def _names(self, index: int) -> list[str]:
         index = range(len(self))[index]

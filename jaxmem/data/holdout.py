@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,14 @@ def split(source: Source, share: float, *, heldout: bool) -> Source:
 
     An image's side depends on nothing else, so it stays there when data is added or reordered.
     """
-    hashes = np.fromiter(map(_hash, _image_ids(source)), np.uint64, len(source))
-    keep = (hashes / 2.0**64 < share) == heldout
+    known = source.image_hashes() if hasattr(source, "image_hashes") else hashes(_images(source))
+    keep = (known / 2.0**64 < share) == heldout
     return ShardedSubset(source, keep) if hasattr(source, "blocks") else Subset(source, keep)
+
+
+def hashes(images: Iterable[str | bytes]) -> np.ndarray:
+    """Returns 64 bits for each name or content, the same in every process and release."""
+    return np.fromiter(map(_hash, images), np.uint64)
 
 
 class Subset:
@@ -65,11 +70,7 @@ class ShardedSubset(Subset):
         return self.blocks.record_at(seed, position)
 
 
-def _image_ids(source: Source) -> Iterator[str | bytes]:
-    """Yields what identifies each image: its bytes, unless the source knows something cheaper."""
-    if hasattr(source, "image_ids"):
-        yield from source.image_ids()
-        return
+def _images(source: Source) -> Iterator[str | bytes]:
     for start in range(0, len(source), _READ_AT_ONCE):
         indices = range(start, min(start + _READ_AT_ONCE, len(source)))
         for index, example in zip(indices, sources.read(source, indices), strict=True):

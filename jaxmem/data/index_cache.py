@@ -10,6 +10,7 @@ import lzma
 import os
 import re
 import tempfile
+import time
 import zipfile
 import zlib
 from collections.abc import Callable, Hashable
@@ -97,15 +98,14 @@ def _entry(file: File, maker: Callable[..., object], options: tuple[Hashable, ..
 
 
 def _write(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """Makes the file appear whole or not at all. Of several writers, the first one's stays."""
+    """Makes the file appear whole or not at all. Racing writers make identical files."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, "draft")
         with draft.open("wb") as out:
             write(out)
-        # An index is replaced, as it is only written when the stored one does not load.
-        if path.suffix or not path.exists():
-            draft.replace(path)
+        os.utime(draft, (time.time(), 0))  # Else a second writer would seem to have changed it.
+        draft.replace(path)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Groups the members of a tar file into samples, and notes where their bytes lie."""
 
 import collections
+import contextlib
 import json
 import os
 import posixpath
@@ -21,6 +22,7 @@ FAULTS = ("", "repeated name", "truncated member", "truncated shard")
 _TEXTS = ("txt", "caption", "text")
 _NOTES = ("readme", "license", "licence")
 _PROBES = 32
+_MAX_LINKS = 8
 _FINGERPRINT_BYTES = 4096
 
 
@@ -80,22 +82,25 @@ def _members(stream: IO[bytes], where: str) -> list[tuple[str, Member]]:
     except tarfile.TarError as error:
         raise UserError(f"{where} is not a tar file ({error}). Copy it again.") from None
     archive.ignore_zeros = True  # Reads on past a damaged header, and through joined archives.
-    found: list[tuple[str, Member]] = []
-    stored: dict[str, Member] = {}
-    try:
+    found: list[tuple[str, Member | str]] = []
+    with contextlib.suppress(tarfile.ReadError):  # It ends early, which _mark_truncation reports.
         for info in archive:
             name = posixpath.normpath(info.name)
             if info.isreg() and not info.issparse():
-                stored[name] = Member(info.offset_data, info.size)
-                found.append((name, stored[name]))
-            elif info.islnk():
-                found.append((name, stored.get(posixpath.normpath(info.linkname), Member(0, 0))))
-            elif info.issym():
-                target = posixpath.join(posixpath.dirname(name), info.linkname)
-                found.append((name, stored.get(posixpath.normpath(target), Member(0, 0))))
-    except tarfile.ReadError:
-        pass  # The file ends early, which _mark_truncation reports.
-    return [(name, member) for name, member in found if not files.is_hidden(name)]
+                found.append((name, Member(info.offset_data, info.size)))
+            elif info.islnk() or info.issym():
+                folder = posixpath.dirname(name) if info.issym() else ""
+                found.append((name, posixpath.normpath(posixpath.join(folder, info.linkname))))
+    stored = dict(found)
+
+    def follow(member: Member | str) -> Member:
+        for _ in range(_MAX_LINKS):
+            if isinstance(member, Member):
+                return member
+            member = stored.get(member, member)
+        return Member(0, 0)
+
+    return [(name, follow(member)) for name, member in found if not files.is_hidden(name)]
 
 
 def _split(name: str, chosen: list[str]) -> tuple[str, str]:
@@ -187,7 +192,7 @@ def _mark_truncation(stream: IO[bytes], samples: list[Sample], size: int) -> lis
         pairs = zip(samples, cut, strict=True)
         return [s._replace(fault="truncated member") if short else s for s, short in pairs]
     stream.seek(size - tarfile.BLOCKSIZE)
-    if any(stream.read()):  # A whole archive ends in zeros.
+    if size % tarfile.BLOCKSIZE or any(stream.read()):  # A whole one ends in a block of zeros.
         return [*samples, Sample("its end", {}, "truncated shard")]
     return samples
 

@@ -2,11 +2,12 @@
 
 import concurrent.futures
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import tqdm
 
-from jaxmem.data import columns, files, index_cache, shard_index
+from jaxmem.data import columns, files, holdout, index_cache, shard_index
 from jaxmem.data.files import File
 from jaxmem.data.order import Blocks
 from jaxmem.data.registry import Example
@@ -66,9 +67,9 @@ class ShardSource:
         shard, place = self.blocks.locate(index)
         return f"{self._paths[shard]}: {os.fsdecode(self._index(shard)['keys'][place])}"
 
-    def image_ids(self) -> Iterator[str]:
-        for shard in range(len(self._files)):
-            yield from map(str, self._index(shard)["fingerprints"].tolist())
+    def image_hashes(self) -> np.ndarray:
+        prints = (self._index(shard)["fingerprints"].tolist() for shard in range(len(self._files)))
+        return holdout.hashes(str(number) for numbers in prints for number in numbers)
 
     def _index(self, shard: int) -> index_cache.Index:
         file, path = self._files[shard], self._paths[shard]

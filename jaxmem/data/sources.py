@@ -50,7 +50,7 @@ class Source(Protocol):
     - `record_name(index)` says where a record is stored.
     - `record_at(seed, position)` gives the record at a position of the endless training stream,
       for a source that knows a better order than a global shuffle.
-    - `image_ids()` yields what identifies each record's image, so `holdout` need not read them.
+    - `image_hashes()` identifies each record's image, so that `holdout` need not read them all.
     - `remote` is true if a read waits for the network, so that several should be under way.
     """
 

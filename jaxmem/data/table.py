@@ -5,7 +5,9 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
-from jaxmem.data import columns, files, table_index
+import numpy as np
+
+from jaxmem.data import columns, files, holdout, table_index
 from jaxmem.data.files import File
 from jaxmem.data.index_cache import Index, index_of
 from jaxmem.data.registry import Example
@@ -26,7 +28,8 @@ class TableSource:
         labels = index["labels"].tolist()
         self.class_names: list[str] = [] if all(map(_is_integer, labels)) else labels
         self._labels = {name: number for number, name in enumerate(self.class_names)}
-        self.remote = files.is_remote(path) or files.is_remote(next(self.image_ids(), ""))
+        images = table_index.column(self._file, self._layout, self._layout.columns.image, path)
+        self.remote = files.is_remote(path) or files.is_remote(next(images, ""))
 
     def __len__(self) -> int:
         return self._count
@@ -54,20 +57,8 @@ class TableSource:
         except BadRecord:
             return name
 
-    def image_ids(self) -> Iterator[str]:
-        """Yields each row's image path, spelled one way and relative to the table if it can be."""
-        index = self._index()
-        with self._file.open() as stream:
-            for offset, size in zip(index["offsets"], index["sizes"], strict=True):
-                stream.seek(offset)
-                try:
-                    files.check_size(size)
-                    name = self._image_name(self._layout.parse(stream.read(size)))
-                except BadRecord:
-                    name = ""
-                if not files.is_remote(name):
-                    name = os.path.normpath(name.replace("\\", "/"))
-                yield name.removeprefix(self._folders[0] + "/")
+    def image_hashes(self) -> np.ndarray:
+        return index_of(self._file, _hash_images, self._layout, self._path)["hashes"]
 
     def _index(self) -> Index:
         return index_of(self._file, table_index.build_index, self._found, self._path)
@@ -109,6 +100,14 @@ class TableSource:
                     yield folder[:5] + os.path.normpath(f"{folder[5:]}/{form}")
                 else:
                     yield os.path.join(folder, form)
+
+
+def _hash_images(file: File, layout: table_index.Layout, path: str) -> Index:
+    """Hashes each image's path, spelled one way and relative to the table where it can be."""
+    folder = os.path.normpath(os.path.dirname(path)) + "/"
+    names = table_index.column(file, layout, layout.columns.image, path)
+    plain = (os.path.normpath(name.replace("\\", "/")).removeprefix(folder) for name in names)
+    return {"hashes": holdout.hashes(plain)}
 
 
 def _is_integer(text: str) -> bool:

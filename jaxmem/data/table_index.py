@@ -19,6 +19,9 @@ from jaxmem.errors import UserError
 
 _HEAD_BYTES = 2**18
 _HEADER_WITHIN_LINES = 30
+_JSON = json.JSONDecoder(strict=False)
+_JSON_AS_WRITTEN = json.JSONDecoder(strict=False, parse_float=str, parse_int=str)
+_COMMENTS = ("#", "//", "```")
 _IMAGE_CELL = rf"\.(?:{'|'.join(files.IMAGE_SUFFIXES)})\"?\s*"
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
@@ -41,7 +44,7 @@ class Layout(NamedTuple):
 
     def parse(self, data: bytes) -> dict[str, Any]:
         """Returns the row that `data` starts with, or raises `BadRecord`."""
-        text = data.decode("utf-8-sig")
+        text = data.decode().removeprefix("\ufeff")
         if not self.delimiter:
             return self._parse_json(text)
         cells = next(self.reader(re.findall(r"[^\n]*\n?", text.replace("\r\n", "\n"))))
@@ -57,7 +60,7 @@ class Layout(NamedTuple):
             found = [name] if name in row else columns.candidates(list(row), "", name)
             value = row.pop(found[0]) if len(found) == 1 else None
             if found and not isinstance(value, str | None):  # 1.50 stays "1.50".
-                value = json.loads(text, parse_float=str, parse_int=str, strict=False)[found[0]]
+                value = (_json_object(text, _JSON_AS_WRITTEN) or {})[found[0]]
             row[name] = value
         return row
 
@@ -69,7 +72,7 @@ def as_utf8(file: File) -> File:
         plain = index_cache.copy_of(plain, _download)
     head = plain.read(0, _HEAD_BYTES)
     wide = files.wide_encoding(head)
-    if b"\0" in head and not wide:
+    if not wide and b"\0" in head.partition(b"\n")[0]:
         raise UserError(
             f"{file.path} is not a table in text form or a tar shard. Save it as CSV, TSV or "
             "JSON Lines."
@@ -90,7 +93,7 @@ def find_layout(file: File, image_key: str, caption_key: str, where: str) -> Lay
     with file.open() as stream:
         head = itertools.islice(stream, _HEADER_WITHIN_LINES)
         lines = [line.decode("utf-8-sig") for line in head]
-    content = [line.strip() for line in lines if line.strip() and not _is_comment(line)]
+    content = [line.strip() for line in lines if _is_content(line)]
     if content and content[0].startswith("{"):
         rows = list(filter(None, map(_json_object, content)))
         if not rows:
@@ -128,15 +131,17 @@ def build_index(file: File, layout: Layout, where: str) -> Index:
         return _scan(file, layout._replace(quoted=False), where)
 
 
+def column(file: File, layout: Layout, name: str, where: str) -> Iterator[str]:
+    """Yields a column's text in each row, far faster than reading the rows one by one."""
+    return (_cell(row, layout, name) for _, row in _rows(file, layout, where))
+
+
 def _scan(file: File, layout: Layout, where: str) -> Index:
     spans, labels = array.array("q"), set()
-    label = layout.columns.label
-    with file.open() as stream:
-        rows = _csv_rows(stream, layout, where) if layout.delimiter else _json_rows(stream)
-        for span, row in rows:
-            spans.extend(span)
-            if label:
-                labels.add(_label(row, layout))
+    for span, row in _rows(file, layout, where):
+        spans.extend(span)
+        if layout.columns.label:
+            labels.add(_cell(row, layout, layout.columns.label))
     offsets, sizes, lines = np.frombuffer(spans, np.int64).reshape(-1, 3).T
     return {
         "offsets": offsets.copy(),
@@ -147,12 +152,17 @@ def _scan(file: File, layout: Layout, where: str) -> Index:
     }
 
 
-def _label(row: Any, layout: Layout) -> str:
+def _rows(file: File, layout: Layout, where: str) -> Iterator[tuple[tuple[int, int, int], Any]]:
+    with file.open() as stream:
+        yield from _csv_rows(stream, layout, where) if layout.delimiter else _json_rows(stream)
+
+
+def _cell(row: Any, layout: Layout, name: str) -> str:
     if layout.delimiter:
-        place = layout.names.index(layout.columns.label)
+        place = layout.names.index(name)
         return row[place].strip() if place < len(row) else ""
     try:
-        return str(layout.parse(row)[layout.columns.label] or "").strip()
+        return str(layout.parse(row)[name] or "").strip()
     except BadRecord:
         return ""
 
@@ -160,7 +170,7 @@ def _label(row: Any, layout: Layout) -> str:
 def _json_rows(stream: IO[bytes]) -> Iterator[tuple[tuple[int, int, int], bytes]]:
     offset = 0
     for number, line in enumerate(stream, 1):
-        if line.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\x1a"):
+        if line.startswith(b"{") or _is_content(line.decode()):
             yield (offset, len(line), number), line
         offset += len(line)
 
@@ -185,7 +195,8 @@ def _csv_rows(
                 another_row.search(line) for cell in cells for line in cell.split("\n")[1:]
             ):
                 raise csv.Error("a quotation runs on into the next rows")
-            if cells != header and "".join(cells).strip(" \t\xa0\x1a"):
+            comment = len(cells) == 1 < len(header) and not _is_content(cells[0])
+            if cells != header and not comment and "".join(cells).strip(" \t\xa0\x1a"):
                 yield (start, end - start, done + 1), cells
             start, done = end, number
     except csv.Error as error:
@@ -206,16 +217,17 @@ def _header_cells(line: str, delimiter: str) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _json_object(text: str) -> dict[str, Any] | None:
+def _json_object(text: str, decoder: json.JSONDecoder = _JSON) -> dict[str, Any] | None:
     try:
-        row = json.loads(text, strict=False)
+        row = decoder.decode(text.rstrip().removesuffix(","))
     except (ValueError, RecursionError):
         return None
     return row if isinstance(row, dict) else None
 
 
-def _is_comment(line: str) -> bool:
-    return line.lstrip().startswith(("#", "//"))
+def _is_content(line: str) -> bool:
+    line = line.strip("\ufeff \t\r\n\x1a")
+    return bool(line) and not line.startswith(_COMMENTS)
 
 
 def _is_json_array(head: bytes) -> bool:

@@ -25,7 +25,7 @@ class TfRecords:
     def __init__(self, instructions: Sequence[Any]) -> None:
         self._files = [File.at(files.absolute(str(part.filename))) for part in instructions]
         self._skips = [part.skip for part in instructions]
-        self.blocks = Blocks([part.num_examples for part in instructions])
+        self.blocks = Blocks([part.take for part in instructions])
         self.remote = any(files.is_remote(file.path) for file in self._files)
 
     def __len__(self) -> int:
