@@ -71,7 +71,7 @@ def our_batches(paths: list[str], workers: int, stack: contextlib.ExitStack) -> 
 def their_batches(paths: list[str], workers: int) -> Iterator[Any]:
     import webdataset
 
-    examples = webdataset.WebDataset(paths, shardshuffle=len(paths)).repeat().shuffle(1000)
+    examples = webdataset.WebDataset(paths, resampled=True, shardshuffle=False).shuffle(1000)
     batches = examples.decode("rgb8").to_tuple("jpg").batched(BATCH)
     loader = webdataset.WebLoader(batches, batch_size=None, num_workers=workers)
     return (images for (images,) in loader)
