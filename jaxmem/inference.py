@@ -117,13 +117,17 @@ class Model:
         def embed(some: list[Any]) -> np.ndarray:
             rows = [prepare(item) for item in some]
             # Padded to a power of two, so that few sizes are ever compiled.
-            size = min(batch_size, 1 << max(len(rows) - 1, 0).bit_length())
+            size = min(batch_size, 1 << (len(rows) - 1).bit_length())
             rows += [np.zeros(like.shape, like.dtype)] * (size - len(rows))
             z = np.asarray(self._predict[name](self.variables, {key: np.stack(rows)}), np.float32)
             z = z[: len(some)]
             return z / np.maximum(np.linalg.norm(z, axis=-1, keepdims=True), 1e-12)
 
-        starts = range(0, max(len(items), 1), batch_size)
+        if not items:
+            batch = {key: np.zeros((1, *like.shape), like.dtype)}
+            width = self._predict[name].eval_shape(self.variables, batch).shape[-1]
+            return np.zeros((0, width), np.float32)
+        starts = range(0, len(items), batch_size)
         return np.concatenate([embed(items[start : start + batch_size]) for start in starts])
 
 

@@ -146,7 +146,8 @@ def _clip(vocab: Path, merges: Path, config: Mapping[str, Any]) -> Tokenizer:
     words = pre_tokenizers.Split(tokenizers.Regex(_CLIP_WORDS), "removed", invert=True)
     model.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False)])
     ends = [(name, model.token_to_id(name)) for name in ("<|endoftext|>", "<|startoftext|>")]
-    model.post_processor = tokenizers.processors.RobertaProcessing(*ends, False, False)
+    frame = "<|startoftext|> $A <|endoftext|>"
+    model.post_processor = tokenizers.processors.TemplateProcessing(frame, special_tokens=ends)
     return _wrap(model, config, vocab)
 
 

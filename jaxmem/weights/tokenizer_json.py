@@ -58,7 +58,8 @@ def _vocabulary(words: tuple[str, ...], tokenizer: Tokenizer) -> dict[str, int]:
 def _unigram(pieces: Any, name: str) -> Any:
     from sentencepiece import sentencepiece_model_pb2
 
-    proto = sentencepiece_model_pb2.ModelProto.FromString(pieces.serialized_model_proto())
+    messages: Any = sentencepiece_model_pb2
+    proto = messages.ModelProto.FromString(pieces.serialized_model_proto())
     trainer, rules = proto.trainer_spec, proto.normalizer_spec
     if trainer.model_type != trainer.UNIGRAM:
         raise UserError(

@@ -1,0 +1,55 @@
+"""`python -m jaxmem.eval`, from a workdir and from `model_init`."""
+
+import json
+
+import numpy as np
+import pytest
+from support import DIGITS, TINY, flags
+from weights_support import SQUARE, random_run, write_images
+
+import jaxmem.eval
+from jaxmem import trees
+from jaxmem.errors import UserError
+
+
+def evaluate(overrides, *more):
+    jaxmem.eval.main(["--config", DIGITS, *flags(TINY | SQUARE | overrides), *more])
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """A workdir, the same weights as a .npz, and the overrides that add an evaluator."""
+    folder = tmp_path_factory.mktemp("eval")
+    workdir, variables = random_run(folder / "run")
+    np.savez(folder / "x.npz", **trees.flatten(variables.params))
+    paths = write_images(folder)
+    rows = (f"{paths[i % 2].name},{i} cats\n" for i in range(13))
+    (folder / "pairs.csv").write_text("image,caption\n" + "".join(rows))
+    data, pp = dict(path=str(folder / "pairs.csv")), "decode|resize(16)|value_range(-1,1)"
+    return (
+        workdir,
+        str(folder / "x.npz"),
+        {"evals": dict(x=dict(type="retrieval", data=data, pp=pp))},
+    )
+
+
+def test_model_init_scores_as_the_checkpoint_does(run, capsys):
+    workdir, npz, evals = run
+    evaluate(evals, "--workdir", workdir)
+    trained = json.loads(capsys.readouterr().out)
+    evaluate(evals | {"model_init": npz, "seed": 1})
+    assert json.loads(capsys.readouterr().out) == trained | {"step": 0}
+    assert trained["step"] == 3
+    assert 0 < trained["z/retr/x_img2txt_recall@10"] < 1
+
+
+def test_mistakes(run, tmp_path):
+    workdir, npz, evals = run
+    with pytest.raises(UserError, match="no evals"):
+        evaluate({"model_init": npz})
+    with pytest.raises(UserError, match="Give --workdir, or set model_init"):
+        evaluate(evals)
+    with pytest.raises(UserError, match="no checkpoint"):
+        evaluate(evals, "--workdir", str(tmp_path))
+    with pytest.raises(UserError, match=r"txt/Embed_0/embedding: has \(260, 8\)"):
+        evaluate(evals | {"model.text.vocab_size": 300}, "--workdir", workdir)
