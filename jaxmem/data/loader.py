@@ -26,7 +26,7 @@ from jaxmem.errors import UserError
 
 _log = logging.getLogger(__name__)
 
-_CHUNK_BYTES = 8 * 2**20
+_CHUNK_BYTES = 16 * 2**20
 _AHEAD_BYTES = 2**30
 _BYTES_PER_WORKER = 2**20
 _MOST_WORKERS_CHOSEN = 32
@@ -125,7 +125,7 @@ class _Chunks:
 
 
 def _assemble(chunks: Iterator[Rows], size: int, stop: threading.Event) -> Rows:
-    """Copies the next chunks into one batch, which releases their shared memory."""
+    """Copies the next chunks into one batch. A chunk that is a whole batch is not copied."""
     batch, filled = Rows({}, []), 0
     while not stop.is_set():
         arrays, skips = next(chunks)
@@ -134,6 +134,9 @@ def _assemble(chunks: Iterator[Rows], size: int, stop: threading.Event) -> Rows:
                 "input.pp gives no arrays. It should decode the image, tokenize the caption, and "
                 "name both in keep(...)."
             )
+        length = len(next(iter(arrays.values())))
+        if length == size:
+            return Rows({key: np.asarray(array) for key, array in arrays.items()}, skips)
         if not filled:
             for key, array in arrays.items():
                 batch.arrays[key] = np.empty((size, *array.shape[1:]), array.dtype)
@@ -143,7 +146,6 @@ def _assemble(chunks: Iterator[Rows], size: int, stop: threading.Event) -> Rows:
             if arrays[key].dtype != whole.dtype:  # As if all the rows were stacked at once.
                 dtypes = whole.dtype, arrays[key].dtype
                 whole = batch.arrays[key] = whole.astype(batching.narrow(np.result_type(*dtypes)))
-            length = len(arrays[key])
             whole[filled : filled + length] = arrays[key]
         batch.skips.extend(skips)
         if (filled := filled + length) == size:
