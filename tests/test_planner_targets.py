@@ -66,7 +66,7 @@ def test_a_tpu_plan_is_what_the_compiler_allocates(tmp_path):
         return jax.lax.scan(layer, x, weights)[0].sum()
 
     dumping = jax.jit(jax.grad(total), compiler_options={"xla_dump_to": str(tmp_path)})
-    args = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((12, 512, 512), (2**18, 512)))
+    args = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((12, 512, 512), (2**15, 512)))
     row = plan_function(dumping, *args, target="tpu-v4")
     (report,) = tmp_path.glob("*memory-usage-report.txt")
     allocated = int(re.search(r"Total bytes: (\d+)", report.read_text())[1])

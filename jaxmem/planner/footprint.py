@@ -38,6 +38,7 @@ class Footprint:
         temporaries = m.temp_size_in_bytes
         if platform == "tpu" and not hasattr(m, "total_allocation_bytes"):
             # Under JAX 0.10 a TPU's temporaries are overstated, beyond what its compiler allocates.
+            # Its peak is nearer, though it leaves out the gaps between buffers.
             temporaries = max(0, min(temporaries, m.peak_memory_in_bytes - held))
         return cls(held + temporaries, temporaries, m.peak_memory_in_bytes)
 
