@@ -15,11 +15,11 @@ import numpy as np
 import pytest
 import scipy.ndimage
 from PIL import Image
-from support import TOY, random_variables
+from support import TOY, random_variables, read_metrics
 from weights_support import TEXTS, make_step, random_run, save_run, write_images
 
 import jaxmem
-from jaxmem import export, trees
+from jaxmem import export, train, trees
 from jaxmem.config import load_config
 from jaxmem.engine.step import Step
 from jaxmem.errors import UserError
@@ -227,6 +227,31 @@ def test_finetune_config_takes_its_model_from_a_folder(saved):
     assert not any(name.startswith("img/") for name in step.optimizer.trained)
     with open(f"{saved[1]['hf']}/preprocessor_config.json") as file:
         assert json.load(file)["image_mean"] == [0.5] * 3
+
+
+@pytest.mark.slow
+def test_one_command_finetunes_and_reports_held_out_retrieval(saved, tmp_path):
+    paths = write_images(tmp_path)
+    rows = []
+    for i in range(100):
+        shutil.copy(paths[1], tmp_path / f"{i}.png")
+        rows.append(f"{i}.png,{i} cats\n")
+    (tmp_path / "pairs.csv").write_text("image,caption\n" + "".join(rows))
+    config = f"--config=configs/siglip_finetune.py:model={saved[1]['hf']}"
+    data = f"--config.input.data.path={tmp_path / 'pairs.csv'}"
+    train.main(
+        [
+            config,
+            data,
+            "--config.input.workers=0",
+            "--config.total_steps=2",
+            "--workdir",
+            str(tmp_path / "run"),
+        ]
+    )
+    assert "z/retr/heldout_img2txt_recall@1" in read_metrics(tmp_path / "run")[-1]
+    tuned = pretrained(str(tmp_path / "run"))["txt"]["head"]["kernel"]
+    assert 0 < np.abs(tuned - saved[0]["txt"]["head"]["kernel"]).max() < 1e-3
 
 
 def test_the_default_finetune_config_needs_no_network(monkeypatch):
