@@ -1,8 +1,7 @@
 """Fine-tunes the released SigLIP on emoji and their names, and prints held-out recall@1.
 
 It needs Debian's fonts-noto-color-emoji and unicode-cldr-core. All skin tones and genders of an
-emoji fall on one side of the split. The sizes suit a CPU: the glyphs' own 128 pixels, 16 tokens,
-and a locked image tower.
+emoji fall on one side of the split. To suit a CPU, the run is short and the image tower locked.
 
 python benchmarks/finetune.py [--steps 24] [--folder DIR]
 """
@@ -24,8 +23,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 FONT = "/usr/share/fonts/truetype/noto/NotoColorEmoji.ttf"
 CLDR = Path("/usr/share/unicode/cldr/common")
-CONFIG = "configs/siglip_finetune.py"
-SMALL = f"{CONFIG}:res=128,max_len=16,lock_image"
+CONFIG = "configs/siglip_finetune.py:lock_image"
 BATCH, HELD_OUT = 32, 200
 MODIFIERS = re.compile("[\U0001f3fb-\U0001f3ff\ufe0f]|\u200d[\u2640\u2642]")
 PEOPLE = re.compile("[\U0001f468\U0001f469]")
@@ -100,15 +98,11 @@ def main() -> None:
         flags = [f"--config.{key}={value}" for key, value in overrides.items()]
         print("| Weights | Image to text | Text to image | Time |\n|---|---|---|---|", flush=True)
         started = time.time()
-        report("Before", json.loads(run("eval", SMALL, *flags)), started)
+        report("Before", json.loads(run("eval", CONFIG, *flags)), started)
         started = time.time()
-        run("train", SMALL, *flags, "--workdir", str(folder / "run"))
+        run("train", CONFIG, *flags, "--workdir", str(folder / "run"))
         last = (folder / "run" / "metrics.jsonl").read_text().splitlines()[-1]
         report("After", json.loads(last), started)
-        started = time.time()
-        report(
-            "Released, at 224 px and 64 tokens", json.loads(run("eval", CONFIG, *flags)), started
-        )
 
 
 if __name__ == "__main__":

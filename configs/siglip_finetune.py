@@ -43,6 +43,7 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.input.batch_size = 64
     config.input.data.holdout = 0.1
     config.total_epochs = 5
+    config.ckpt_epochs = 1
     config.log_training_steps = 10
     config.memory.remat = "full"
 

@@ -56,14 +56,16 @@ def _writable(text: str) -> Path:
     return path
 
 
-def _train_command(args: argparse.Namespace, row: "Row", configured_batch: int) -> str:
+def _how_to_train(
+    args: argparse.Namespace, row: "Row", configured_batch: int, platform: str
+) -> str:
     overrides = args.overrides | row.settings
     if row.batch_size != configured_batch:
         overrides["input.batch_size"] = row.batch_size
-    on_gpu = row.target != "cpu" and not row.target.startswith("tpu")
-    fraction = devices.mem_fraction(args.mem_fraction) if on_gpu else None
-    more = [f"--fake_devices={row.devices}"] if row.target == "cpu" else []
-    return cli.command_line("train", args.config, overrides, fraction, *more)
+    fraction = devices.mem_fraction(args.mem_fraction) if platform == "gpu" else None
+    more = [f"--fake_devices={row.devices}"] if platform == "cpu" else []
+    command = cli.command_line("train", args.config, overrides, fraction, *more)
+    return f"\nTo train on a host with {row.devices} x {row.target}:\n  {command}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -79,6 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from jaxmem.planner import fit, max_batch, measure, report, sweep, table
     from jaxmem.planner.planning import Planner
     from jaxmem.planner.row import FORMAT, MARGIN, PARTS, Row
+    from jaxmem.planner.targets import Target
 
     config = load_config(args.config, args.overrides)
     targets = sweep.start_targets(args.target or ["local"], config)
@@ -104,8 +107,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(table.render(rows))
     for row in rows:
         if row.answer:
-            command = _train_command(args, row, config.input.batch_size)
-            print(f"\nTo train on {row.target}:{row.devices}:\n  {command}")
+            platform = Target(row.target, row.devices).devices()[0].platform
+            print(_how_to_train(args, row, config.input.batch_size, platform))
     if args.json:
         document = {"format": FORMAT, "margin": MARGIN, "part_kinds": PARTS}
         document["rows"] = [dataclasses.asdict(row) for row in rows]

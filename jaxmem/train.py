@@ -21,6 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--force", action="store_true", help="train even if the plan says that the step won't fit"
     )
+    parser.add_argument(
+        "--change_config", action="store_true", help="resume even if the config alters the run"
+    )
     args = parser.parse(argv)
     devices.set_mem_fraction(args.mem_fraction)
 
@@ -33,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     local = devices.start(args.fake_devices, config.fake_devices)
     path = args.workdir or workdir.fresh_name(args.config)
     try:
-        print(loop.train(config, local, path, force=args.force))
+        print(loop.train(config, local, path, force=args.force, change_config=args.change_config))
     except DoesNotFit as error:
         target = [f"--target=cpu:{len(local)}"] if local[0].platform == "cpu" else []
         command = cli.command_line(

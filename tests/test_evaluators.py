@@ -1,4 +1,5 @@
 import functools
+import io
 import json
 import os
 import socket
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from PIL import Image
 from support import make_mesh
 
 from jaxmem.errors import UserError
@@ -79,6 +81,23 @@ def test_retrieval_matches_a_dense_sort(devices, batch_size):
     assert evaluate("retrieval", make_mesh(devices), batch_size=batch_size) == expected
 
 
+def test_an_image_may_have_several_captions_on_separate_rows(monkeypatch):
+    """Image i has the captions 2i and 2i + 1, and a perfect model puts all three on channel i."""
+    source = []
+    for word in range(6):
+        file = io.BytesIO()
+        Image.new("RGB", (1, 1), tuple(255 * (word // 2 == c) for c in range(3))).save(file, "PNG")
+        source.append({"image": file.getvalue(), "caption": WORDS[word]})
+
+    def perfect(fn_name, batch):
+        if fn_name == "image":
+            return unit(batch["image"][:, 0, 0] * 1.0)
+        return jax.nn.one_hot((batch["labels"][:, 0] - 1) // 2, 3)
+
+    monkeypatch.setitem(globals(), "SOURCE", source)
+    assert set(evaluate("retrieval", make_mesh(2), perfect, pp="decode").values()) == {1.0}
+
+
 @pytest.mark.parametrize(("devices", "batch_size"), [(1, 8), (3, 0)])
 def test_zeroshot_matches_a_dense_argmax_over_averaged_prompts(devices, batch_size):
     classes = unit(unit(TABLE[1:11]) + unit(TABLE[1:11] + TABLE[3]))
@@ -122,7 +141,7 @@ def test_a_wrong_candidate_wins_a_tie():
 
 def test_ranking_holds_no_score_matrix():
     rows = 32_768  # A device's share of the matrix would be 2 GiB.
-    side = jax.ShapeDtypeStruct((rows, 16), np.float32), jax.ShapeDtypeStruct((rows,), np.int32)
+    side = jax.ShapeDtypeStruct((rows, 16), np.float32), jax.ShapeDtypeStruct((rows, 1), np.int32)
     compiled = ranking_program(make_mesh(2), 1024).lower(*side, *side).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 48 * 2**20
 

@@ -158,11 +158,11 @@ def test_predictions_do_not_depend_on_the_sharding():
 
 @pytest.mark.slow
 def test_what_each_lever_saves():
-    def row(overrides):
+    def row(overrides, devices=1):
         tower = dict(depth=6, dropout=0.0)
         sizes = {"model.image": TOWER | tower | dict(patch_size=2), "model.text": TOWER | tower}
         config = tiny_config(sizes | {"input.batch_size": 256, "loss.tile": 64} | overrides)
-        return Planner().step(config, Target("cpu", 1))
+        return Planner().step(config, Target("cpu", devices))
 
     def activations(row):
         return row.parts["activations_and_temporaries"]
@@ -170,6 +170,9 @@ def test_what_each_lever_saves():
     none, dots, full = (row({"memory.remat": remat}) for remat in ("none", "dots", "full"))
     assert activations(full) < 0.8 * activations(dots) < 0.64 * activations(none)
     assert none.flops < dots.flops < full.flops
+    replicated, sharded = (row({"memory.sharding": x}, devices=2) for x in ("replicate", "fsdp"))
+    assert sharded.peak_bytes < replicated.peak_bytes
+    assert sharded.flops == replicated.flops
     micro = row({"memory.microbatch": 16})
     assert activations(micro) < activations(none) / 8
     assert micro.flops == pytest.approx(4 / 3 * none.flops, rel=0.03)

@@ -123,6 +123,35 @@ def test_a_contrastive_run_evaluates_and_sums_up_in_a_new_folder(tmp_path, comma
     assert [r["step"] for r in read_metrics(folder) if "z/0shot/digits_accuracy" in r] == [3, 4]
 
 
+def test_a_resume_refuses_another_seed_unless_confirmed(finished, tmp_path, command):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    argv = "--config", TOY, *flags(RESUMABLE | {"seed": 1, "total_steps": 7}), f"--workdir={folder}"
+    status, _, err = command(*argv)
+    assert (status, err.splitlines()[-1]) == (2, "  seed: was 0, is 1")
+    assert json.loads((folder / "config.json").read_text())["seed"] == 0
+    assert command(*argv, "--change_config")[0] == 0
+    assert read_metrics(folder)[-1]["step"] == 7
+
+
+def test_the_config_json_of_a_model_folder_is_not_overwritten(tmp_path, command):
+    (tmp_path / "config.json").write_text('{"model_type": "siglip"}')
+    assert command("--config", TOY, f"--workdir={tmp_path}")[0] == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
+    assert "siglip" in (tmp_path / "config.json").read_text()
+
+
+def test_a_failed_evaluation_costs_no_training(tmp_path, monkeypatch):
+    def run(self, variables, step, names):
+        if step == 3:
+            raise MemoryError
+        return {}
+
+    monkeypatch.setattr(loop.Evaluation, "run", run)
+    with pytest.raises(MemoryError):
+        loop.train(load_config(TOY), jax.devices()[:1], str(tmp_path))
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["3"]
+
+
 def test_fresh_names_differ_and_name_the_config():
     first, second = (workdir.fresh_name("/a/.pyenv/b16.py:variant=L/14") for _ in range(2))
     assert first != second

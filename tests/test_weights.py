@@ -214,6 +214,14 @@ def test_a_failed_export_changes_nothing(saved, tmp_path, monkeypatch):
         run_export(saved[1]["workdir"], "hf", saved[1]["workdir"])
 
 
+def test_an_export_leaves_no_file_of_an_earlier_model_that_would_win(saved, tmp_path):
+    for name in "processor_config.json", "README.md":
+        (tmp_path / name).write_text("old")
+    run_export(saved[1]["workdir"], "hf", tmp_path)
+    assert not (tmp_path / "processor_config.json").exists()
+    assert (tmp_path / "README.md").read_text() == "old"
+
+
 def test_export_names_what_transformers_lacks(tmp_path):
     workdir, _ = random_run(tmp_path / "run", {"model.image.res": (16, 24)})
     with pytest.raises(UserError, match="square images"):

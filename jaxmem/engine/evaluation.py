@@ -12,7 +12,7 @@ from jaxmem.config import durations
 from jaxmem.config.load import override, plain
 from jaxmem.engine.checkpoint import read_variables
 from jaxmem.engine.step import Step
-from jaxmem.engine.workdir import locate
+from jaxmem.engine.workdir import differences, locate
 from jaxmem.errors import UserError
 from jaxmem.trainer import Variables
 
@@ -73,4 +73,8 @@ def evaluate(config: ConfigDict, devices: Sequence[Any], path: str | None) -> di
         found, wanted = (trees.flatten(x._asdict()) for x in (variables, step.state.variables))
         if mismatch := trees.describe_mismatch(found, wanted):
             raise UserError(f"The checkpoint in {path} is not of this config's model:{mismatch}")
+        if changed := differences(
+            workdir, config, r"(?!model\.|input\.pp$).*|.*(dropout|_init|_std)"
+        ):
+            raise UserError(f"The run in {path} had other settings. Repeat its overrides:{changed}")
     return {"step": done, **evaluation.run(step.init_variables(variables), done)}

@@ -24,8 +24,14 @@ from jaxmem.engine.evaluation import Evaluation
 from jaxmem.engine.inputs import Inputs
 from jaxmem.engine.metrics import MetricWriter
 from jaxmem.engine.step import Step
+from jaxmem.errors import UserError
 
 _log = logging.getLogger(__name__)
+_FREE_ON_RESUME = (
+    r"(memory|evals)\..*|loss\.(collective|backward|tile)|input\.(workers|max_skipped)"
+    r"|spmd|fake_devices|prefetch_to_device|(total|ckpt|keep_ckpt|log_training)_.*"
+)
+"""The keys that change only a run's cost, its reports or its length."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,10 +56,18 @@ class Summary:
         )
 
 
-def train(config: ConfigDict, devices: Sequence[Any], path: str, *, force: bool = False) -> Summary:
+def train(
+    config: ConfigDict,
+    devices: Sequence[Any],
+    path: str,
+    *,
+    force: bool = False,
+    change_config: bool = False,
+) -> Summary:
     """Trains to the end, from the newest checkpoint in the workdir `path` if there is one.
 
     Without `force`, a step that is planned not to fit raises `DoesNotFit` before any is run.
+    Without `change_config`, a resume must have the config that the run began with.
     """
     step = Step(config, devices)
     source = open_source(plain(config.input.data))
@@ -72,13 +86,22 @@ def train(config: ConfigDict, devices: Sequence[Any], path: str, *, force: bool 
         eval_steps = evaluation.periods(scale)
         if start:
             checkpoints.check(step.state)
+            changed = workdirs.differences(workdir, config, _FREE_ON_RESUME)
+            if changed and not change_config:
+                raise UserError(
+                    f"The run in {path} has another config. Give a new --workdir, or "
+                    f"--change_config to go on with these changes:{changed}"
+                )
         pretrained = None if start else step.pretrained()
         _log.info("Workdir: %s%s", path, f", resuming from step {start}" if start else "")
         run, peak = memory.compile_if_it_fits(step, force)
         state = checkpoints.restore(step.state) if start else step.init(pretrained)
         del pretrained
 
-        workdirs.write_config(workdir, config)
+        if start < total:
+            workdirs.write_config(workdir, config)
+        else:
+            _log.warning("The run is at step %d already, so nothing is left to train.", start)
         writer = stack.enter_context(contextlib.closing(MetricWriter(workdir, start)))
         progress = stack.enter_context(contextlib.closing(_Progress(step, start, total)))
         for done in range(start + 1, total + 1):
@@ -101,9 +124,15 @@ def train(config: ConfigDict, devices: Sequence[Any], path: str, *, force: bool 
                     f"The loss or its gradient is not finite at step {done}. No checkpoint holds "
                     "these weights. Lower lr, lengthen the warm-up or set grad_clip_norm."
                 )
-            writer.write(done, record | evaluation.run(state.variables, done, evals))
-            if save:  # After the log line, which a resume from here would not write again.
-                checkpoints.save(done, state)
+            try:
+                record |= evaluation.run(state.variables, done, evals)
+            except BaseException:
+                save = True  # A failed or interrupted evaluation must not cost any training.
+                raise
+            finally:
+                writer.write(done, record)
+                if save:  # After the log line, which a resume from here would not write again.
+                    checkpoints.save(done, state)
             progress.restart(done)
     return Summary(path, max(start, total), writer.latest, peak)
 

@@ -36,8 +36,12 @@ class MetricWriter:
         """Appends one line. JSON has no NaN, so such a value becomes null."""
         self.latest |= metrics
         record = {name: x if math.isfinite(x) else None for name, x in metrics.items()}
-        with self._path.open("a") as file:
-            file.write(json.dumps({"step": step, **record}) + "\n")
+        line = json.dumps({"step": step, **record}) + "\n"
+        if "://" in str(self._path):  # An object store cannot append.
+            self._path.write_text(self._path.read_text() + line)
+        else:
+            with self._path.open("a") as file:
+                file.write(line)
         for name, value in metrics.items():
             self._events.add_scalar(name, value, step)
 

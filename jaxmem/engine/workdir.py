@@ -1,7 +1,9 @@
 """The folder of a run."""
 
 import contextlib
+import importlib
 import json
+import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -11,6 +13,7 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
+from jaxmem import trees
 from jaxmem.config.load import override, plain
 from jaxmem.errors import UserError
 
@@ -32,6 +35,12 @@ def prepare(path: str) -> Iterator[epath.Path]:
     workdir = locate(path)
     try:
         existed = workdir.exists()
+        if (workdir / "config.json").exists():
+            _stored(workdir)  # Never overwrite the config.json of something else.
+        if path.startswith("s3://"):
+            importlib.import_module("boto3")  # TensorBoard's events go through it.
+        if path.startswith("gs://"):
+            importlib.import_module("google.cloud.storage")
         workdir.mkdir(parents=True, exist_ok=True)
         probe = workdir / f".probe-{secrets.token_hex(4)}"
         probe.write_text("")
@@ -59,16 +68,39 @@ def write_atomically(path: epath.Path, text: str) -> None:
 
 def write_config(workdir: epath.Path, config: Any) -> None:
     """Records the complete config."""
-    text = json.dumps(plain(config), indent=2, sort_keys=True, default=_describe)
-    write_atomically(workdir / "config.json", text + "\n")
+    write_atomically(workdir / "config.json", json.dumps(_as_json(config), indent=2) + "\n")
 
 
 def read_config(workdir: epath.Path) -> ConfigDict:
     """Returns the config of the run in `workdir`."""
+    return override(_stored(workdir), {})
+
+
+def differences(workdir: epath.Path, config: ConfigDict, ignored: str) -> str:
+    """Lists the keys in which `config` is not the run's, except those that match `ignored`."""
+    old, new = (trees.flatten(x, ".") for x in (_as_json(read_config(workdir)), _as_json(config)))
+    return "".join(
+        f"\n  {key}: was {old.get(key)!r}, is {new.get(key)!r}"
+        for key in sorted(old.keys() | new.keys())
+        if old.get(key) != new.get(key) and not re.fullmatch(ignored, key)
+    )
+
+
+def _stored(workdir: epath.Path) -> dict[str, Any]:
     try:
-        return override(json.loads((workdir / "config.json").read_text()), {})
-    except (OSError, json.JSONDecodeError) as error:
+        values = json.loads((workdir / "config.json").read_text())
+    except (OSError, ValueError) as error:
         raise UserError(f"{workdir} is not the workdir of a training run: {error}") from error
+    if not isinstance(values, dict) or "trainer" not in values:
+        raise UserError(f"{workdir} has the config.json of something else. Give another --workdir.")
+    return values
+
+
+def _as_json(config: Any) -> dict[str, Any]:
+    values = json.loads(json.dumps(plain(config), sort_keys=True, default=_describe))
+    if (file := Path(values["trainer"]).expanduser()).is_file() and file.suffix:
+        values["trainer"] = str(file.resolve())  # So that the run opens from any directory.
+    return values
 
 
 def _describe(value: Any) -> Any:

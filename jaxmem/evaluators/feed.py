@@ -1,6 +1,7 @@
 """One pass over a whole source, in padded batches. Each host reads only its devices' rows."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -12,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jaxmem.data.batching import load_batch
 from jaxmem.data.pp import Pipeline
 from jaxmem.data.screening import usable_records
-from jaxmem.data.sources import Source
+from jaxmem.data.sources import Source, read
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Model
 from jaxmem.trainer import AXIS, Batch
@@ -56,6 +57,19 @@ class Feed:
     def collect(self, key: str) -> np.ndarray:
         """Returns a small entry of every example, without padding, on every host."""
         return to_host(self._join([batch[key] for batch in self]), self._mesh)[: self.count]
+
+    def identities(self, key: str) -> np.ndarray:
+        """Returns, for each example, the first one whose raw entry `key` has the same bytes."""
+        first: dict[bytes, int] = {}
+        ids = []
+        for start in range(0, self.count, 256):
+            for example in read(self._source, self._records[start : start + 256].tolist()):
+                raw = example.get(key) if isinstance(example, dict) else None
+                digest = (
+                    hashlib.sha256(raw).digest() if isinstance(raw, bytes) else b"%d" % len(ids)
+                )
+                ids.append(first.setdefault(digest, len(ids)))
+        return np.array(ids)
 
     def _join(self, batches: list[jax.Array]) -> jax.Array:
         return _concatenate(self._mesh, P(AXIS))(batches)

@@ -36,7 +36,8 @@ def match_ranks(
 
     Args:
         queries: Normalised embeddings, one a row. Rows beyond the ids are padding.
-        query_ids: Non-negative integers. A query and a candidate match if their ids are equal.
+        query_ids: One non-negative integer for each, or a row of them padded with -1. A query and
+            a candidate match if they share one. A candidate with none is left out.
         candidates: Like `queries`.
         candidate_ids: Like `query_ids`.
         mesh: The devices, which divide the rows of `queries`.
@@ -60,7 +61,8 @@ def ranking_program(mesh: Mesh, tile: int) -> Callable[..., jax.Array]:
 
 
 def _place(ids: np.ndarray, length: int, sharding: NamedSharding) -> jax.Array:
-    padded = np.pad(ids.astype(np.int32), (0, length - len(ids)), constant_values=_PADDING)
+    rows = ids.astype(np.int32).reshape(len(ids), -1)
+    padded = np.pad(rows, ((0, length - len(ids)), (0, 0)), constant_values=_PADDING)
     return jax.make_array_from_callback(padded.shape, sharding, padded.__getitem__)
 
 
@@ -71,7 +73,9 @@ def _local_ranks(
     extra = -len(candidates) % width
     tiles = (
         jnp.pad(candidates, ((0, extra), (0, 0))).reshape(-1, width, candidates.shape[1]),
-        jnp.pad(ids, (0, extra), constant_values=_PADDING).reshape(-1, width),
+        jnp.pad(ids, ((0, extra), (0, 0)), constant_values=_PADDING).reshape(
+            -1, width, ids.shape[1]
+        ),
     )
     return jax.lax.map(lambda q: _rank(q[0], q[1], tiles), (queries, query_ids), batch_size=tile)
 
@@ -79,17 +83,20 @@ def _local_ranks(
 def _rank(query: jax.Array, query_id: jax.Array, tiles: tuple[jax.Array, jax.Array]) -> jax.Array:
     """Sweeps the tiles twice: to score the best true match, then to count what beats it."""
 
+    def matches(ids: jax.Array) -> jax.Array:
+        return ((ids[..., None] == query_id) & (query_id != _PADDING)).any(axis=(1, 2))
+
     def best_match(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
         candidates, ids = tile
         scores = jnp.dot(candidates, query, precision="highest")
-        return jnp.where(ids == query_id, scores, -jnp.inf).max()
+        return jnp.where(matches(ids), scores, -jnp.inf).max()
 
     best = jax.lax.map(best_match, tiles).max()
 
     def count_wrong(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
         candidates, ids = tile
         lead = best - jnp.dot(candidates, query, precision="highest")
-        wrong = (ids != query_id) & (ids != _PADDING)
+        wrong = ~matches(ids) & (ids[:, 0] != _PADDING)
         return jnp.stack([(wrong & case).sum() for case in (True, lead > _TIE, abs(lead) <= _TIE)])
 
     wrong, beaten, tied = jax.lax.map(count_wrong, tiles).sum(0)

@@ -1,9 +1,10 @@
 """Image-text retrieval, scored by recall in both directions.
 
-Captions with the same tokens are one caption: it is one candidate, and all its images match it.
-In each direction, every example is one query.
+Captions with the same tokens are one caption, and images with the same bytes one image. Each is one
+candidate, which matches all that any example pairs it with. Every example is one query.
 """
 
+import collections
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,14 +28,15 @@ def build(name: str, options: TextOptions, config: Mapping[str, Any], mesh: Mesh
     tokens = Feed(source, tokenize, ["labels"], batch_size, mesh).collect("labels")
     distinct, caption_ids = np.unique(tokens, axis=0, return_inverse=True)
     captions = Feed([{"labels": row} for row in distinct], parse(""), ["labels"], batch_size, mesh)
+    as_query, as_candidate = _captions_of_images(images.identities("image"), caption_ids)
     prefix = options.metric_prefix("z/retr/", name)
 
     def evaluate(model: Model) -> dict[str, float]:
-        image_side = images.embed(model, "image"), caption_ids
+        zimg = images.embed(model, "image")
         text_side = captions.embed(model, "text"), np.arange(captions.count)
         ranks = {
-            "img2txt": match_ranks(*image_side, *text_side, mesh),
-            "txt2img": match_ranks(*text_side, *image_side, mesh)[caption_ids],
+            "img2txt": match_ranks(zimg, as_query, *text_side, mesh),
+            "txt2img": match_ranks(*text_side, zimg, as_candidate, mesh)[caption_ids],
         }
         return {
             f"{prefix}{direction}_recall@{k}": float(np.mean(ranks[direction] < k))
@@ -43,3 +45,16 @@ def build(name: str, options: TextOptions, config: Mapping[str, Any], mesh: Mesh
         }
 
     return evaluate
+
+
+def _captions_of_images(
+    image_ids: np.ndarray, caption_ids: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns all captions of each example's image, and the same for only its first example."""
+    captions: dict[int, set[int]] = collections.defaultdict(set)
+    for image, caption in zip(image_ids.tolist(), caption_ids.tolist(), strict=True):
+        captions[image].add(caption)
+    table = np.full((len(image_ids), max(map(len, captions.values()))), -1)
+    for first, own in captions.items():
+        table[first, : len(own)] = sorted(own)
+    return table[image_ids], table

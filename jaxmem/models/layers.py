@@ -33,7 +33,8 @@ class Compute:
         """
         if self.remat == "none" and not gathers:
             return layer
-        policy = {"none": _all_but_weights, "dots": _dots, "full": None}[self.remat]
+        least = _dots_and_scores if self.attention == "xla" else _dots
+        policy = {"none": least, "dots": _dots, "full": None}[self.remat]
         return cast(_F, jax.checkpoint(layer, policy=policy, prevent_cse=not in_loop))
 
 
@@ -44,10 +45,9 @@ def _dots(primitive: Any, *_: Any, **params: Any) -> bool:
     return primitive.name in ("conv_general_dilated", "psum")
 
 
-def _all_but_weights(primitive: Any, *_: Any, **__: Any) -> bool:
-    """Drops gathered arrays, and the casts and views that lead from them to a product."""
-    views = ("convert_element_type", "reshape", "transpose", "broadcast_in_dim", "squeeze")
-    return primitive.name not in ("all_gather", *views)
+def _dots_and_scores(primitive: Any, *args: Any, **params: Any) -> bool:
+    """Keeps every product, so that only gathers and elementwise work are repeated."""
+    return primitive.name == "dot_general" or _dots(primitive, *args, **params)
 
 
 def recomputed(cheap: _F) -> _F:

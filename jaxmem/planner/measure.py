@@ -47,6 +47,9 @@ def measure(row: Row, spec: str, overrides: dict[str, Any], environment: dict[st
     if target.kind == "cpu" and not row.fits:
         row.notes.append("Not measured, because it would exhaust this machine's memory.")
         return
+    if target.present and target.kind.startswith("TPU"):  # Only one process may hold a TPU.
+        row.notes.append("To measure on a TPU, name it in --target, as in tpu-v5e:8.")
+        return
     logging.getLogger(__name__).info("Measuring %s, batch %s ...", target, f"{row.batch_size:,}")
     overrides = overrides | row.settings | {"input.batch_size": row.batch_size}
     request = json.dumps(dataclasses.asdict(_Request(spec, overrides, row.devices, target.kind)))

@@ -12,6 +12,15 @@ from jaxmem.engine.workdir import locate, read_config
 from jaxmem.errors import UserError
 from jaxmem.weights import npz, sources
 
+_MODEL_FILES = (
+    "added_tokens.json",
+    "model.safetensors.index.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+)
+"""Left by an earlier model in the same folder, these would be read in place of the new files."""
+
 
 def export(path: str, form: str, out: str) -> int:
     """Writes the newest checkpoint in the workdir `path` as "hf" or "npz", and returns its step.
@@ -36,7 +45,12 @@ def export(path: str, form: str, out: str) -> int:
                 export_hf(config, variables, draft)
             else:
                 npz.write(draft, variables, sources.describe_run(plain(config)))
+            stale = [
+                name for name in _MODEL_FILES if draft.is_dir() and not (draft / name).exists()
+            ]
             _move(draft, target, local)
+            for name in stale:
+                (target / name).unlink(missing_ok=True)
     except (OSError, ImportError) as error:
         raise UserError(f"Cannot write {out}: {error}") from error
     return step
