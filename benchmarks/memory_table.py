@@ -30,7 +30,7 @@ CASES: list[tuple[str, str, int, dict[str, Any], str]] = [
     (SIGLIP, "h100:8", 8 * 256, {}, ""),
     (SIGLIP, "h100:256", 256 * 256, {}, ""),
 ]
-LOCKED = [("img/.*", None), (".*", {})]
+LOCKED: list[tuple[str, Any]] = [("img/.*", None), (".*", {})]
 LEVERS: dict[str, dict[str, Any]] = {
     "none": {},
     "`dtype=float32`": {"dtype": "float32"},
@@ -54,15 +54,20 @@ def plan(config: str, target: str, batch: int, overrides: dict[str, Any]) -> Row
     return Planner().step(loaded, parse(target)[0])
 
 
+def keys(overrides: dict[str, Any]) -> str:
+    return ", ".join(f"`{key}={value}`" for key, value in overrides.items())
+
+
+def verdict(row: Row) -> str:
+    return f"{units.memory(row.peak_bytes)}, {'fits' if row.fits else 'does not fit'}"
+
+
 def peers() -> None:
     table = []
     for config, target, batch, overrides, published in CASES:
         row = plan(config, target, batch, overrides)
-        keys = ", ".join(f"`{key}={value}`" for key, value in overrides.items())
-        verdict = f"{units.memory(row.peak_bytes)}, {'fits' if row.fits else 'does not fit'}"
-        table.append(
-            [config.removeprefix("configs/"), target, f"{batch:,}", keys, verdict, published]
-        )
+        name = config.removeprefix("configs/")
+        table.append([name, target, f"{batch:,}", keys(overrides), verdict(row), published])
     headings = "Config", "Target", "Batch", "Overrides", "jaxmem (compiled)", "Published (measured)"
     print(tabulate.tabulate(table, headings, "github", disable_numparse=True))
     for sharding in "replicate", "fsdp":
@@ -90,9 +95,26 @@ def levers() -> None:
     print(tabulate.tabulate(table, ("Lever", "Peak", "FLOPs", "Collectives"), "github"))
 
 
+def ijepa() -> None:
+    cases: list[tuple[str, dict[str, Any]]] = [
+        ("a100-80:16", {}),
+        ("a100-80:16", {"memory.sharding": "fsdp"}),
+        ("a100-80:16", {"memory.remat": "none"}),
+        ("a100-80:16", {"memory.remat": "none", "mask.enc_mask_scale": (0.7, 0.8)}),
+        ("a100-80:16", {"mask.enc_mask_scale": (0.7, 0.8)}),
+        ("rtx4090:8", {"memory.microbatch": 32}),
+    ]
+    print("| Target | Overrides | Peak (compiled) | FLOPs |\n|---|---|---|---|")
+    for target, overrides in cases:
+        row = plan("configs/ijepa_h14.py", target, 2048, overrides)
+        flops = units.count(row.flops or 0)
+        print(f"| {target} | {keys(overrides)} | {verdict(row)} | {flops} |", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--levers", action="store_true", help="print what each lever saves instead")
+    parser.add_argument("--ijepa", action="store_true", help="print I-JEPA's figures instead")
     args = parser.parse_args()
     devices.start(fake_devices=1)
-    levers() if args.levers else peers()
+    (levers if args.levers else ijepa if args.ijepa else peers)()

@@ -88,6 +88,7 @@ class Trainer:
         layered: Regex for the variables that the model passes through `Context.gather` itself,
             a layer at a time. All others arrive whole.
         after_update: Runs after the optimizer, on global arrays: clamps, EMA updates.
+        finish_metrics: Turns the global batch's means into the scalars to log.
         load_pretrained: Runs on the host. It gets the variables' shapes and `config.model_init`,
             and puts NumPy arrays in the place of those that should not start from `init`.
         extend_batch: Runs on the host. From (seed, step, places in the global batch), it makes
@@ -105,6 +106,7 @@ class Trainer:
     stacked: str = ""
     layered: str = ""
     after_update: Callable[[Variables, Clock], Variables] | None = None
+    finish_metrics: Callable[[Mapping[str, jax.Array]], dict[str, jax.Array]] = dict
     load_pretrained: Callable[[Variables, Any], Variables] | None = None
     extend_batch: Callable[[int, int, np.ndarray], Batch] | None = None
     check_batch: Callable[[Batch], None] | None = None

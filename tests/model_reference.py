@@ -17,7 +17,8 @@ def dense(p, x):
 
 def mlp(xp, p, x, clip):
     x = dense(p["Dense_0"], x)
-    gate = special.erf(x / 2**0.5) if clip else xp.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))
+    erf = special.erf if xp is np else jax.scipy.special.erf
+    gate = erf(x / 2**0.5) if clip else xp.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))
     return dense(p["Dense_1"], x * (1 + gate) / 2)
 
 

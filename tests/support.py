@@ -38,6 +38,19 @@ def tiny_config(overrides=None):
     return load_config(DIGITS, TINY | (overrides or {}))
 
 
+def tiny_ijepa(overrides=None):
+    """Returns the smallest I-JEPA config."""
+    tiny = {
+        "input.batch_size": 8,
+        "evals": {},
+        "model.image": dict(width=32, depth=2, mlp_dim=32, num_heads=2),
+        "model.predictor": dict(width=16, depth=1),
+        "mask.group_size": 3,
+        "mask.num_pred_masks": 2,
+    }
+    return load_config("configs/ijepa_small.py", tiny | (overrides or {}))
+
+
 def flags(overrides):
     """Returns overrides as they are written on the command line."""
     return [f"--config.{key}={value}" for key, value in overrides.items()]

@@ -47,3 +47,9 @@ def test_fsdp_divides_the_state_of_l14():
         return parts["weights"] + parts["optimizer_state"]
 
     assert state("fsdp") <= state("replicate") / 12
+
+
+@pytest.mark.parametrize(("sharding", "gib"), [("replicate", 20), ("fsdp", 10)])
+def test_ijepa_h14_on_sixteen_a100(sharding, gib):
+    row = plan("ijepa_h14.py", "a100-80:16", 2048, memory={"sharding": sharding})
+    assert row.peak_bytes <= gib * GIB

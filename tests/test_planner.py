@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from planning import GIB, MIB, plan
-from support import DIGITS, ROOT, TINY, TOY, flags, make_mesh, read_metrics, tiny_config
+from support import DIGITS, ROOT, TINY, TOY, flags, make_mesh, read_metrics, tiny_config, tiny_ijepa
 
 from jaxmem import plan as plan_command
 from jaxmem import train as train_command
@@ -23,7 +23,7 @@ from jaxmem.planner.footprint import _refusal
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.targets import Target
 
-SMALL_CONFIGS = {"contrastive": tiny_config}
+SMALL_CONFIGS = {"contrastive": tiny_config, "ijepa": tiny_ijepa}
 """One for each shipped trainer."""
 
 

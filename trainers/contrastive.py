@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from jaxmem import two_towers
+from jaxmem import tower_keys, two_towers
 from jaxmem.config.defaults import Number, choice
 from jaxmem.errors import UserError
 from jaxmem.losses import sigmoid_loss, softmax_loss
@@ -34,7 +34,7 @@ def build(config: ConfigDict) -> Trainer:
     compute = Compute(config.dtype, config.memory.remat, config.memory.attention)
     image_tower, text_tower = two_towers.towers(model, compute)
     example = {
-        "image": jax.ShapeDtypeStruct((*two_towers.resolution(model), 3), jnp.uint8),
+        "image": jax.ShapeDtypeStruct((*tower_keys.resolution(model), 3), jnp.uint8),
         "labels": jax.ShapeDtypeStruct((model.text.max_len,), jnp.int32),
     }
 

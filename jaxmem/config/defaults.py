@@ -73,6 +73,7 @@ ENGINE_KEYS: dict[str, Any] = {
     "optax_name": "scale_by_adam",
     "optax": {},
     "lr": Number(1e-3),
+    "reference_batch_size": Number(0),
     "lr_mults": (),
     "wd": Number(0.0),
     "wd_mode": choice("big_vision", "adamw"),

@@ -29,6 +29,7 @@ class DigitStrips(tfds.core.GeneratorBasedBuilder):
             "image": tfds.features.Image(shape=(8, 24, 1), encoding_format="png"),
             "caption": tfds.features.Text(),
             "label": tfds.features.ClassLabel(names=CAPTIONS),
+            "middle_digit": tfds.features.ClassLabel(names=DIGIT_WORDS),
         }
         return tfds.core.DatasetInfo(
             builder=self,
@@ -62,4 +63,5 @@ class DigitStrips(tfds.core.GeneratorBasedBuilder):
             strip = np.hstack([pool[choice % len(pool)] for pool, choice in places])
             png = io.BytesIO()
             Image.fromarray(strip).save(png, "PNG", compress_level=0)
-            yield key, {"image": png.getvalue(), "caption": CAPTIONS[label], "label": label}
+            labels = {"label": label, "middle_digit": label // 10 % 10}
+            yield key, {"image": png.getvalue(), "caption": CAPTIONS[label], **labels}

@@ -31,9 +31,10 @@ class Evaluation:
                 raise UserError(f"evals.{name} must be a dict, or None to switch it off.")
             durations.check(entry, durations.EVAL_DURATIONS, f"evals.{name}.")
             options = {key: value for key, value in entry.items() if key not in _WHEN}
-            data = options.get("data")
-            if isinstance(data, dict) and not (data.get("name") or data.get("path")):
-                options["data"] = config["input"]["data"] | data  # Another split of the same data.
+            for key in "data", "fit_data":
+                data = options.get(key)
+                if isinstance(data, dict) and not (data.get("name") or data.get("path")):
+                    options[key] = config["input"]["data"] | data  # Another split of the same data.
             evaluators.check_evaluator(name, options, step.trainer.predict)
             self._evaluators[name] = evaluators.build_evaluator(name, options, config, step.mesh)
 

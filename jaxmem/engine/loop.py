@@ -71,7 +71,13 @@ def train(
     """
     step = Step(config, devices)
     source = open_source(plain(config.input.data))
-    scale = Timescale.of(config, len(source))
+    if step.rescaled:
+        _log.info(
+            "Rescaled from a batch of %d:\n  %s",
+            config.reference_batch_size,
+            "\n  ".join(step.rescaled),
+        )
+    scale = Timescale.of(step.config, len(source))
     total, rates = scale.total_steps, step.optimizer.rates(scale)
     log_steps = scale.steps(config, "log_training", 50)
     ckpt_steps, keep_steps = scale.steps(config, "ckpt", 1000), scale.steps(config, "keep_ckpt")

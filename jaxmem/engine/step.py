@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 
 from jaxmem import plugins, trees
 from jaxmem.config.load import plain
+from jaxmem.config.rescale import rescale
 from jaxmem.data import pp
 from jaxmem.engine import settings, sharding
 from jaxmem.engine.gradients import Differentiator, Gradients, replace
@@ -41,12 +42,15 @@ class Step:
     """A config's training step on some devices, which need not exist. Building it compiles nothing.
 
     Attributes:
+        config: The one given, adapted to its batch if it has a `reference_batch_size`.
+        rescaled: What that changed.
         state: Shapes and shardings of the `TrainState`.
         batch: Shapes and shardings of the global batch.
     """
 
     def __init__(self, config: ConfigDict, devices: Sequence[Any]) -> None:
         settings.check(config, len(devices))
+        config, self.rescaled = rescale(config)
         self.config, self.mesh = config, Mesh(np.array(devices), (AXIS,))
         self.pipeline = pp.parse(config.input.pp)
         self.trainer: Trainer = plugins.trainer_module(config.trainer).build(config)
@@ -187,7 +191,9 @@ class Step:
         new = Variables(replace(old.params, params), trees.unflatten(gradients.state), old.frozen)
         if self.trainer.after_update:
             new = self.trainer.after_update(new, controls.clock)
-        return TrainState(new, optimizer), gradients.metrics | {"l2_grads": norm}
+        return TrainState(new, optimizer), self.trainer.finish_metrics(gradients.metrics) | {
+            "l2_grads": norm
+        }
 
     def trace(self) -> Any:
         """Returns the traced step, `(state, batch, controls) -> (state, metrics)`. It donates."""

@@ -61,7 +61,7 @@ class Feed:
     def identities(self, key: str) -> np.ndarray:
         """Returns, for each example, the first one whose raw entry `key` has the same bytes."""
         first: dict[bytes, int] = {}
-        ids = []
+        ids: list[int] = []
         for start in range(0, self.count, 256):
             for example in read(self._source, self._records[start : start + 256].tolist()):
                 raw = example.get(key) if isinstance(example, dict) else None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jax.sharding import Mesh
 
 from jaxmem.errors import UserError, unknown
-from jaxmem.evaluators import retrieval, zeroshot
+from jaxmem.evaluators import probe, retrieval, zeroshot
 from jaxmem.evaluators.base import Evaluator, Options, TextOptions
 
 
@@ -21,6 +21,7 @@ class _Type(NamedTuple):
 _TYPES = {
     "zeroshot": _Type(zeroshot.ZeroShotOptions, zeroshot.build, ("image", "text")),
     "retrieval": _Type(TextOptions, retrieval.build, ("image", "text")),
+    "probe": _Type(probe.ProbeOptions, probe.build, ("image",)),
 }
 _BIG_VISION_TYPES = {
     "proj.image_text.discriminative_classifier": "zeroshot",

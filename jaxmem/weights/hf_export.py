@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxmem import trees, two_towers
+from jaxmem import tower_keys, trees, two_towers
 from jaxmem.config.load import plain
 from jaxmem.data.tokenizers import load_tokenizer
 from jaxmem.errors import UserError
@@ -24,7 +24,7 @@ def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
     model, pp = _complete(config.model), preprocessing.for_inference(plain(config))
     clip, arrays = model["form"] == "clip", trees.flatten(variables.params)
     name = "CLIP" if clip else "Siglip"
-    processor = processors.image_processor(pp, two_towers.resolution(config.model))
+    processor = processors.image_processor(pp, tower_keys.resolution(config.model))
     kind = "CLIP" if processor["do_center_crop"] else "Siglip"
     processor |= dict(
         image_processor_type=f"{kind}ImageProcessor", processor_class=f"{name}Processor"
@@ -51,7 +51,7 @@ def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
 def _complete(model: ConfigDict) -> dict[str, Any]:
     """Returns the keys that `hf_towers.model_keys` would, if `transformers` has such a model."""
     image, text = two_towers.towers(model, Compute())
-    res, clip = two_towers.resolution(model), model.form == "clip"
+    res, clip = tower_keys.resolution(model), model.form == "clip"
     pools = ("tok", "eot") if clip else ("map", "last")
     needs = {
         "square images and patches": len(set(res)) == len(set(image.patch_size)) == 1,

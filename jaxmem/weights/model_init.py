@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from jaxmem import trees, two_towers
+from jaxmem import tower_keys, trees, two_towers
 from jaxmem.config.load import override
 from jaxmem.engine.workdir import locate, read_config
 from jaxmem.errors import UserError, unknown
@@ -96,9 +96,9 @@ def _select(
 
 def _fit_positions(arrays: names.Arrays, model: ConfigDict, saved: ConfigDict | None) -> None:
     if (x := arrays.get("img/pos_embedding")) is not None and x.ndim == 3:
-        side, new = math.isqrt(x.shape[1]), two_towers.grid(model)
+        side, new = math.isqrt(x.shape[1]), tower_keys.grid(model)
         guess = new if math.prod(new) == x.shape[1] else (side, side)
-        old = two_towers.grid(saved) if saved else guess
+        old = tower_keys.grid(saved) if saved else guess
         if old != new and math.prod(old) == x.shape[1]:
             _log.info("Resizing the image's position embeddings from %s to %s.", old, new)
             arrays["img/pos_embedding"] = positions.resize_grid(x, old, new)

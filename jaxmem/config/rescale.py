@@ -1,0 +1,58 @@
+"""Adapts a recipe to another global batch than the one that it was tuned for."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxmem import trees
+from jaxmem.config.load import override, plain
+
+
+def rescale(config: ConfigDict) -> tuple[ConfigDict, list[str]]:
+    """Returns the config for its own batch, and a line for each value that changed.
+
+    With k times the `reference_batch_size`, each example keeps its share of the updates' noise,
+    of the weight decay and of the EMA. The run and its ramps keep their number of examples.
+    """
+    reference = config.reference_batch_size
+    if reference in (0, config.input.batch_size):
+        return config, []
+    k, values = config.input.batch_size / reference, plain(config)
+    old = _by_name(values)
+    plain_sgd = config.optax_name in (
+        "identity",
+        "trace",
+        "big_vision.sgd",
+        "big_vision.momentum_hp",
+    )
+    rate = k if plain_sgd else k**0.5
+    values["lr"] *= rate
+    values["wd"] *= k / rate if config.wd_mode == "adamw" else k
+    if "ema_momentum" in values:
+        values["ema_momentum"] = tuple(m**k for m in values["ema_momentum"])
+    rules = (
+        values["schedule"]
+        if isinstance(values["schedule"], list | tuple)
+        else [(0, values["schedule"])]
+    )
+    for options in values, values["wd_schedule"], *(options or {} for _, options in rules):
+        for key in "total_steps", "warmup_steps", "cooldown_steps", "timescale_steps", "timescale":
+            if options.get(key):
+                options[key] = max(1, round(options[key] / k))
+        if options.get("steps"):
+            options["steps"] = [round(step / k) for step in options["steps"]]
+    new = _by_name(values)
+    changes = [
+        f"{key}: {_shown(x)} -> {_shown(new[key])}" for key, x in old.items() if new[key] != x
+    ]
+    return override(values, {"reference_batch_size": 0}), changes
+
+
+def _by_name(values: dict[str, Any]) -> dict[str, Any]:
+    return trees.flatten(plain(values), ".")
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_shown, value))})"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)

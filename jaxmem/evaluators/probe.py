@@ -1,0 +1,80 @@
+"""Classifiers fitted to a model's frozen image features: a linear probe, and nearest neighbours."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxmem.data.pp import parse
+from jaxmem.data.sources import check_data, open_source
+from jaxmem.errors import UserError
+from jaxmem.evaluators.base import Evaluator, Model, Options
+from jaxmem.evaluators.feed import Feed, to_host
+
+_NEIGHBOURS = 20
+_ITERATIONS = 500
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProbeOptions(Options):
+    """Options of both classifiers.
+
+    Attributes:
+        fit_data: The labelled source to fit to. `data` is the one to score.
+    """
+
+    fit_data: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_data(self.fit_data)
+
+
+def accuracies(
+    known: np.ndarray, known_labels: np.ndarray, features: np.ndarray, labels: np.ndarray
+) -> dict[str, float]:
+    """Scores logistic regression on standardised features, and a vote of the nearest by cosine."""
+    from sklearn import exceptions, linear_model, neighbors, pipeline, preprocessing
+
+    if not (np.isfinite(known).all() and np.isfinite(features).all()):
+        return {"probe": float("nan"), "knn": float("nan")}
+    classifiers = {
+        "probe": pipeline.make_pipeline(
+            preprocessing.StandardScaler(), linear_model.LogisticRegression(max_iter=_ITERATIONS)
+        ),
+        "knn": neighbors.KNeighborsClassifier(min(_NEIGHBOURS, len(known)), metric="cosine"),
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", exceptions.ConvergenceWarning)
+        return {
+            name: float(classifier.fit(known, known_labels).score(features, labels))
+            for name, classifier in classifiers.items()
+        }
+
+
+def build(name: str, options: ProbeOptions, config: Mapping[str, Any], mesh: Mesh) -> Evaluator:
+    """Returns the evaluator of both top-1 accuracies. The features are held on the host."""
+    batch_size, pipeline = options.pass_size(config, mesh), parse(options.pp)
+
+    def labelled(data: Mapping[str, Any]) -> tuple[Feed, np.ndarray]:
+        source = open_source(data)
+        labels = Feed(source, pipeline.only("label"), ["label"], batch_size, mesh).collect("label")
+        if labels.ndim != 1 or labels.dtype.kind not in "iu" or labels.min() < 0:
+            raise UserError("Each example needs one whole label of 0 or more. Check the split.")
+        return Feed(source, pipeline, ["image"], batch_size, mesh), labels
+
+    (known, known_labels), (scored, labels) = labelled(options.fit_data), labelled(options.data)
+    if len(set(known_labels.tolist())) < 2:
+        raise UserError("fit_data has only one class. Give more of it, or shuffle it.")
+
+    def evaluate(model: Model) -> dict[str, float]:
+        a, b = (to_host(feed.embed(model, "image"), mesh)[: feed.count] for feed in (known, scored))
+        scores = accuracies(a, known_labels, b, labels)
+        probe = options.metric_prefix("z/probe/", name)
+        knn = f"{probe}knn_" if options.prefix else options.metric_prefix("z/knn/", name)
+        return {f"{probe}accuracy": scores["probe"], f"{knn}accuracy": scores["knn"]}
+
+    return evaluate

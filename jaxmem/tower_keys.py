@@ -1,0 +1,71 @@
+"""Reads the sizes of transformers and their images from `config.model`."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxmem.config.defaults import Number
+from jaxmem.config.values import checked
+from jaxmem.errors import UserError, unknown
+from jaxmem.models.transformer import VARIANTS
+
+SIZE_KEYS = dict.fromkeys(("width", "depth", "mlp_dim", "num_heads"), Number(0))
+"""0 leaves a size to `variant`."""
+IMAGE_KEYS = {"variant": "B/16", **SIZE_KEYS, "patch_size": None, "res": None}
+
+
+def sizes(model: ConfigDict, name: str) -> tuple[int, int, int, int]:
+    """Returns the width, depth, MLP width and heads of `model[name]`."""
+    variant, given = model[name].variant.partition("/")[0], [model[name][key] for key in SIZE_KEYS]
+    if variant not in VARIANTS and (variant or not all(given)):
+        raise unknown(f"model.{name}.variant", variant, VARIANTS)
+    width, depth, mlp_dim, heads = (
+        size or default for size, default in zip(given, VARIANTS.get(variant, given), strict=True)
+    )
+    check_heads(name, width, heads)
+    return width, depth, mlp_dim, heads
+
+
+def check_heads(name: str, width: int, heads: int) -> None:
+    """Refuses a number of heads that does not divide the width."""
+    if width % heads:
+        valid = (n for n in range(1, width + 1) if not width % n)
+        raise UserError(
+            f"model.{name}.num_heads={heads} must divide the width, {width}. "
+            f"Use {min(valid, key=lambda n: abs(n - heads))}."
+        )
+
+
+def resolution(model: ConfigDict) -> tuple[int, int]:
+    """Returns the height and width of the input images."""
+    return _pair("model.image.res", 224 if model.image.res is None else model.image.res)
+
+
+def patch_size(model: ConfigDict) -> tuple[int, int]:
+    """Returns the height and width of a patch."""
+    image = model.image
+    if image.patch_size is not None:
+        patch = _pair("model.image.patch_size", image.patch_size)
+    elif (side := image.variant.partition("/")[2]).isdecimal():
+        patch = _pair("The patch size in model.image.variant", int(side))
+    else:
+        raise UserError(f"model.image.variant={image.variant!r} needs a patch size, as in B/16.")
+    if any(p > side for p, side in zip(patch, resolution(model), strict=True)):
+        raise UserError(
+            f"Patches of {patch} do not fit model.image.res={resolution(model)}. "
+            "Lower model.image.patch_size."
+        )
+    return patch
+
+
+def grid(model: ConfigDict) -> tuple[int, int]:
+    """Returns the rows and columns of an image's patches."""
+    (height, width), (p, q) = resolution(model), patch_size(model)
+    return height // p, width // q
+
+
+def _pair(key: str, value: Any) -> tuple[int, int]:
+    """Reads a size that is one number, or a height and a width."""
+    both = value if isinstance(value, list | tuple) and len(value) == 2 else (value, value)
+    height, width = (checked(key, side, Number(1, low=1)) for side in both)
+    return height, width
