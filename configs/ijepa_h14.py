@@ -1,6 +1,7 @@
 """I-JEPA's published recipe for ViT-H/14 on ImageNet (arXiv 2301.08243).
 
 If you change the batch, add --config.reference_batch_size=2048 to rescale the recipe.
+For other data, change the probe's splits or add --config.evals.imagenet=None.
 """
 
 from ml_collections import ConfigDict

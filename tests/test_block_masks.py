@@ -71,10 +71,11 @@ def test_overflow_is_cut_and_flagged():
         (dict(grid=(7, 7)), "targets of 6 patches. Lower mask.min_keep"),
         (dict(pred_mask_scale=(0.9, 1.0)), "leaves at most"),
         (dict(enc_mask_scale=(0.01, 0.02)), "leaves at most"),
+        (dict(num_pred_masks=10, pred_mask_scale=(0.4, 0.5), min_keep=40), "rarely leave"),
         (dict(aspect_ratio=(1.5, 0.75)), "mask.aspect_ratio must be"),
         (dict(enc_mask_scale=(0.5,)), "mask.enc_mask_scale must be"),
     ],
 )
 def test_masks_that_cannot_be_met_are_refused(options, message):
     with pytest.raises(UserError, match=message):
-        BlockMasks(**dict(grid=(16, 16)) | options)
+        BlockMasks(**dict(grid=(16, 16)) | options).sample(0, 0, GROUP)

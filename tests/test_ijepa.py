@@ -1,4 +1,5 @@
 import functools
+import itertools
 import logging
 import math
 
@@ -11,6 +12,7 @@ from PIL import Image
 from support import (
     assert_trees_close,
     controls,
+    make_mesh,
     random_batch,
     random_state,
     random_variables,
@@ -28,6 +30,7 @@ from jaxmem.config.rescale import rescale
 from jaxmem.engine import loop
 from jaxmem.engine.step import Step
 from jaxmem.errors import UserError
+from jaxmem.evaluators import Model, build_evaluator
 from jaxmem.evaluators.probe import accuracies
 from jaxmem.models.ijepa import sincos_positions
 from jaxmem.weights.exporting import export
@@ -151,6 +154,24 @@ def test_a_quarter_of_the_batch_rescales_the_recipe():
     assert math.prod([config.ema_momentum[0]] * 4) == pytest.approx(0.996)
     assert "lr: 0.001 -> 0.0005" in changes
     assert rescale(config) == (config, [])
+
+
+@pytest.mark.parametrize("bad", [{"schedule": "cosine"}, {"schedule.scale_with_batchsize": True}])
+def test_what_cannot_be_rescaled_is_refused(bad):
+    with pytest.raises(UserError, match="Cannot rescale"):
+        rescale(tiny_ijepa(bad | {"reference_batch_size": 16}))
+
+
+def test_the_probe_matches_classes_by_name(tmp_path):
+    colours = {"cat": (255, 0, 0), "dog": (0, 255, 0), "fox": (0, 0, 255)}
+    for split, names, count in ("fit", colours, 12), ("val", ("cat", "fox"), 1):
+        for name, index in itertools.product(names, range(count)):
+            (tmp_path / split / name).mkdir(parents=True, exist_ok=True)
+            Image.new("RGB", (1, 1), colours[name]).save(tmp_path / split / name / f"{index}.png")
+    data = dict(fit_data=dict(path=f"{tmp_path}/fit"), data=dict(path=f"{tmp_path}/val"))
+    evaluator = build_evaluator("pets", dict(type="probe", pp="decode", **data), {}, make_mesh(1))
+    metrics = evaluator(Model(lambda _, batch, finish: batch["image"][:, 0, 0] * 1.0, 0, None))
+    assert metrics == {"z/probe/pets_accuracy": 1.0, "z/knn/pets_accuracy": 1.0}
 
 
 def test_both_classifiers_learn_what_can_be_learnt():

@@ -105,6 +105,8 @@ def test_unusable_shards_stop_at_once(saved, content, message):
 
 def test_images_alone_on_request(saved):
     assert pairs_at(saved(tar(["a.jpg"])), caption_key="none") == [("a.jpg", None)]
+    names = ["cat.jpg", "cat.1.jpg", "cat.2.jpg"]
+    assert pairs_at(saved(tar(names)), caption_key="none") == [(name, None) for name in names]
 
 
 def test_bad_samples_are_refused_one_by_one(saved, monkeypatch):

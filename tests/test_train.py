@@ -148,7 +148,7 @@ def test_a_failed_evaluation_costs_no_training(tmp_path, monkeypatch):
 
     monkeypatch.setattr(loop.Evaluation, "run", run)
     with pytest.raises(MemoryError):
-        loop.train(load_config(TOY), jax.devices()[:1], str(tmp_path))
+        loop.train(load_config(TOY, {"ckpt_steps": 3}), jax.devices()[:1], str(tmp_path))
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["3"]
 
 

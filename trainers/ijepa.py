@@ -160,7 +160,7 @@ def build(config: ConfigDict) -> Trainer:
         layered=STACKED,
         after_update=update_target,
         finish_metrics=with_spread,
-        load_pretrained=weights.load,
+        load_pretrained=functools.partial(weights.load, config.model),
         extend_batch=masks.sample,
         predict={"image": pooled_features},
     )

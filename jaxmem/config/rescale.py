@@ -6,6 +6,7 @@ from ml_collections import ConfigDict
 
 from jaxmem import trees
 from jaxmem.config.load import override, plain
+from jaxmem.errors import UserError
 
 
 def rescale(config: ConfigDict) -> tuple[ConfigDict, list[str]]:
@@ -17,9 +18,20 @@ def rescale(config: ConfigDict) -> tuple[ConfigDict, list[str]]:
     reference = config.reference_batch_size
     if reference in (0, config.input.batch_size):
         return config, []
-    k, values = config.input.batch_size / reference, plain(config)
-    old = _by_name(values)
-    plain_sgd = config.optax_name in (
+    old, values = _by_name(plain(config)), plain(config)
+    try:
+        _scale(values, config.input.batch_size / reference)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"Cannot rescale the schedule or ema_momentum: {error}") from error
+    new = _by_name(values)
+    changes = [
+        f"{key}: {_shown(x)} -> {_shown(new[key])}" for key, x in old.items() if new[key] != x
+    ]
+    return override(values, {"reference_batch_size": 0}), changes
+
+
+def _scale(values: dict[str, Any], k: float) -> None:
+    plain_sgd = values["optax_name"] in (
         "identity",
         "trace",
         "big_vision.sgd",
@@ -27,7 +39,7 @@ def rescale(config: ConfigDict) -> tuple[ConfigDict, list[str]]:
     )
     rate = k if plain_sgd else k**0.5
     values["lr"] *= rate
-    values["wd"] *= k / rate if config.wd_mode == "adamw" else k
+    values["wd"] *= k / rate if values["wd_mode"] == "adamw" else k
     if "ema_momentum" in values:
         values["ema_momentum"] = tuple(m**k for m in values["ema_momentum"])
     rules = (
@@ -39,13 +51,10 @@ def rescale(config: ConfigDict) -> tuple[ConfigDict, list[str]]:
         for key in "total_steps", "warmup_steps", "cooldown_steps", "timescale_steps", "timescale":
             if options.get(key):
                 options[key] = max(1, round(options[key] / k))
+        if options.get("scale_with_batchsize"):
+            raise ValueError("scale_with_batchsize scales the rate already. Keep one of the two.")
         if options.get("steps"):
             options["steps"] = [round(step / k) for step in options["steps"]]
-    new = _by_name(values)
-    changes = [
-        f"{key}: {_shown(x)} -> {_shown(new[key])}" for key, x in old.items() if new[key] != x
-    ]
-    return override(values, {"reference_batch_size": 0}), changes
 
 
 def _by_name(values: dict[str, Any]) -> dict[str, Any]:

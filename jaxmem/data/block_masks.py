@@ -102,8 +102,11 @@ class BlockMasks:
 
     def _place(
         self, context: Shape, target: Shape, images: int, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns boolean masks. Where too little context remains, all blocks are drawn again."""
+    ) -> tuple[np.ndarray, np.ndarray, float]:
+        """Returns boolean masks. Where too little context remains, all blocks are drawn again.
+
+        Images that keep failing get one fixed layout. Their share is the last value returned.
+        """
 
         def anywhere(shape: Shape, *count: int) -> np.ndarray:
             places = (
@@ -123,7 +126,7 @@ class BlockMasks:
             contexts[todo[good]], targets[todo[good]] = rest[good], blocks[good]
             if not len(todo := todo[~good]):
                 break
-        return contexts, targets
+        return contexts, targets, len(todo) / images
 
     @functools.cached_property
     def caps(self) -> Caps:
@@ -135,7 +138,14 @@ class BlockMasks:
         context_beyond, packed_beyond = np.zeros((2, 2 * patches + 1))
         for target, p in self._target_shapes.items():
             for context, q in self._context_shapes.items():
-                lengths = self._place(context, target, 4096, rng)[0].sum(axis=1)
+                contexts, _, stuck = self._place(context, target, 4096, rng)
+                if stuck > 0.01:
+                    raise UserError(
+                        f"{self.num_pred_masks} targets of {target} rarely leave more than "
+                        f"mask.min_keep={self.min_keep} patches of context. Lower it, "
+                        "mask.num_pred_masks or mask.pred_mask_scale."
+                    )
+                lengths = contexts.sum(axis=1)
                 for beyond, extra in (context_beyond, 0), (packed_beyond, target[0] * target[1]):
                     share = np.bincount(lengths + extra, minlength=len(beyond)).cumsum() / 4096
                     beyond += p * q * (1 - share) ** self.group_size
@@ -162,7 +172,7 @@ class BlockMasks:
         groups, members = np.divmod(places, self.group_size)
         for group in np.unique(groups):  # Drawn whole, though a host or the batch may end inside.
             rng, here = np.random.default_rng([seed, step, group + 1]), groups == group
-            contexts, targets = self._place(context, target, self.group_size, rng)
+            contexts, targets, _ = self._place(context, target, self.group_size, rng)
             shortest = contexts.sum(axis=1).min()
             kept = min(shortest, caps.context, caps.packed - size)
             out["context"][here, :kept] = _indices(contexts[members[here]], kept)

@@ -121,7 +121,8 @@ def _samples(members: list[tuple[str, Member]], image_key: str, caption_key: str
         if field in runs[key][-1]:
             runs[key].append({})
         runs[key][-1][field] = member
-    _fold_extras(runs, image_key, {*_TEXTS, "json", "cls", caption_key.lower()})
+    texts = {*_TEXTS, "json", "cls", caption_key.lower()}
+    _fold_extras(runs, image_key, None if caption_key == NO_CAPTION else texts)
     samples = []
     for key, repeats in runs.items():
         # When repeats of a key differ in their fields, nothing says which belong together.
@@ -135,15 +136,20 @@ def _samples(members: list[tuple[str, Member]], image_key: str, caption_key: str
     return samples
 
 
-def _fold_extras(runs: dict[str, list[dict[str, Member]]], image_key: str, texts: set[str]) -> None:
-    """Makes `a.mask.png` the field "mask.png" of the sample `a`, unless it has its own caption."""
+def _fold_extras(
+    runs: dict[str, list[dict[str, Member]]], image_key: str, texts: set[str] | None
+) -> None:
+    """Makes `a.mask.png` the field "mask.png" of the sample `a`, unless it has its own caption.
+
+    Without `texts` no captions are wanted, so every image is a sample.
+    """
     for key, (fields, *repeats) in list(runs.items()):
         folder, slash, base = key.rpartition("/")
         stem, dot, middle = base.partition(".")
         owners = runs.get(folder + slash + stem, [])
         if not dot or repeats or len(owners) != 1 or not image_field(owners[0], image_key):
             continue
-        if not (image_field(fields, image_key) and fields.keys() & texts):
+        if not (image_field(fields, image_key) and (texts is None or fields.keys() & texts)):
             owners[0].update({f"{middle}.{field}": member for field, member in fields.items()})
             del runs[key]
 

@@ -134,7 +134,7 @@ def open_source(data: Mapping[str, Any]) -> Source:
     if stored != "train" and not all(hasattr(part, "split") for part in parts):
         raise UserError(
             f'{where} has no split {split!r}. Its one split is "train"; data.holdout=0.1 sets a '
-            'tenth of that aside as "heldout".'
+            'tenth of that aside as "heldout". --config.evals.NAME=None switches an evaluator off.'
         )
     if not (total := sum(map(len, parts))):
         raise UserError(f"{where} has no examples.")

@@ -124,21 +124,17 @@ def train(
             record["learning_rate"] = step.optimizer.learning_rate(controls.rates)
             record |= progress.report(done, record["training_loss"]) | memory.in_use(step)
             record |= inputs.report()
+            writer.write(done, record)
             if not math.isfinite(record["training_loss"] + record["l2_grads"]):
-                writer.write(done, record)
                 raise FloatingPointError(
                     f"The loss or its gradient is not finite at step {done}. No checkpoint holds "
                     "these weights. Lower lr, lengthen the warm-up or set grad_clip_norm."
                 )
-            try:
-                record |= evaluation.run(state.variables, done, evals)
-            except BaseException:
-                save = True  # A failed or interrupted evaluation must not cost any training.
-                raise
-            finally:
-                writer.write(done, record)
-                if save:  # After the log line, which a resume from here would not write again.
-                    checkpoints.save(done, state)
+            # After the log line, which a resume from here would not write again, and before the
+            # evaluators, whose failure must not cost any training.
+            if save:
+                checkpoints.save(done, state)
+            writer.amend(done, evaluation.run(state.variables, done, evals))
             progress.restart(done)
     return Summary(path, max(start, total), writer.latest, peak)
 

@@ -59,14 +59,25 @@ def build(name: str, options: ProbeOptions, config: Mapping[str, Any], mesh: Mes
     """Returns the evaluator of both top-1 accuracies. The features are held on the host."""
     batch_size, pipeline = options.pass_size(config, mesh), parse(options.pp)
 
-    def labelled(data: Mapping[str, Any]) -> tuple[Feed, np.ndarray]:
+    def labelled(data: Mapping[str, Any]) -> tuple[Feed, np.ndarray, list[str]]:
         source = open_source(data)
         labels = Feed(source, pipeline.only("label"), ["label"], batch_size, mesh).collect("label")
         if labels.ndim != 1 or labels.dtype.kind not in "iu" or labels.min() < 0:
             raise UserError("Each example needs one whole label of 0 or more. Check the split.")
-        return Feed(source, pipeline, ["image"], batch_size, mesh), labels
+        # Where pp makes the label from something else, the source's names are not its names.
+        names = (
+            getattr(source, "class_names", ())
+            if pipeline.origin("label") in (None, "label")
+            else ()
+        )
+        return Feed(source, pipeline, ["image"], batch_size, mesh), labels, list(names or ())
 
-    (known, known_labels), (scored, labels) = labelled(options.fit_data), labelled(options.data)
+    known, known_labels, known_names = labelled(options.fit_data)
+    scored, labels, names = labelled(options.data)
+    if names and known_names and names != known_names:  # Each source numbers its own classes.
+        if missing := sorted(set(names) - set(known_names)):
+            raise UserError(f"fit_data lacks the classes {', '.join(missing[:5])} of data.")
+        labels = np.array([known_names.index(name) for name in names])[labels]
     if len(set(known_labels.tolist())) < 2:
         raise UserError("fit_data has only one class. Give more of it, or shuffle it.")
 

@@ -1,5 +1,6 @@
 """I-JEPA's encoder in the layout of `transformers`' IJepaModel, in and out."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ def describe(repo: hub.Repo) -> dict[str, Any]:
     )
 
 
-def load(variables: Variables, source: Any) -> Variables:
+def load(model: ConfigDict, variables: Variables, source: Any) -> Variables:
     """Starts both encoders from a Hugging Face model, or everything from a run or its .npz."""
     if not isinstance(source, str):
         raise UserError(f"model_init of I-JEPA is one name, not {source!r}.")
@@ -62,6 +63,13 @@ def load(variables: Variables, source: Any) -> Variables:
         return _load_run(variables, source, kind)
     repo = hub.Repo(source)
     keys = _image_keys(repo)
+    if keys["epsilon"] != model.image.epsilon:
+        logging.getLogger(__name__).warning(
+            "%s was saved with model.image.epsilon=%g, not %g.",
+            source,
+            keys["epsilon"],
+            model.image.epsilon,
+        )
     tensors = {name.removeprefix("ijepa."): x for name, x in repo.tensors().items()}
     unused = "pooler.", "classifier.", "embeddings.mask_token"
     tensors = {name: x for name, x in tensors.items() if not name.startswith(unused)}

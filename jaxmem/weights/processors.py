@@ -68,6 +68,14 @@ def image_processor(spec: str, res: tuple[int, int]) -> dict[str, Any]:
                     call,
                 )
         elif call.name == "central_crop":
+            if (side := call.options["crop_size"]) is None or tuple(
+                np.broadcast_to(side, 2)
+            ) != res:
+                logging.getLogger(__name__).warning(
+                    "Hugging Face's processors crop only to the model's size, so %s is left out.",
+                    call,
+                )
+                continue
             config |= dict(do_center_crop=True, crop_size=size)
         elif call.definition.scales:
             ends = call.definition.build(call.args, call.kwargs).transform(ends)
