@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 from support import DIGITS, TINY, flags
-from weights_support import SQUARE, random_run, write_images
+from weights_support import SQUARE, random_run
 
 import jaxmem.eval
 from jaxmem import trees
@@ -22,8 +23,9 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("eval")
     workdir, variables = random_run(folder / "run")
     np.savez(folder / "x.npz", **trees.flatten(variables.params))
-    paths = write_images(folder)
-    rows = (f"{paths[i % 2].name},{i} cats\n" for i in range(13))
+    for i, pixels in enumerate(np.random.default_rng(0).integers(256, size=(13, 4, 4, 3))):
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{i}.png")
+    rows = (f"{i}.png,{i} cats\n" for i in range(13))
     (folder / "pairs.csv").write_text("image,caption\n" + "".join(rows))
     data, pp = dict(path=str(folder / "pairs.csv")), "decode|resize(16)|value_range(-1,1)"
     return (
