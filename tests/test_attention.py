@@ -69,6 +69,7 @@ def temporaries(implementation, tokens, target):
     ["cpu", *(pytest.param(x, marks=pytest.mark.compiler) for x in ("a100-80", "tpu-v5p"))],
 )
 def test_blockwise_memory_is_linear_in_the_length(target):
-    short, long = (temporaries("blockwise", n, target) for n in (4096, 8192))
+    """The lengths are such that a TPU's on-chip memory, which is not counted, hides little."""
+    short, long = (temporaries("blockwise", n, target) for n in (16_384, 32_768))
     assert long < 2.3 * short
-    assert short < temporaries("xla", 4096, target) / 5
+    assert short < temporaries("xla", 4096, target) / 2
