@@ -48,7 +48,7 @@ def write_shard(path: Path, images: np.ndarray, labels: np.ndarray) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=1000)
     args = parser.parse_args()
     began, train, test = time.perf_counter(), read(args.data, "train"), read(args.data, "t10k")
     labelled = train[0][:LABELLED], train[1][:LABELLED]

@@ -235,13 +235,9 @@ def test_gpu_capacity_follows_the_allocators_share(monkeypatch):
 
 @pytest.mark.slow
 def test_the_plan_is_within_10_percent_of_a_measured_run():
-    model = (
-        "configs/siglip_b16.py:variant=Ti/16",
-        "--config.dtype=float32",
-        "--config.memory.remat=none",
-    )
-    shallow = "--config.model.image.depth=2", "--config.model.text.depth=2"
-    (row,) = plan(*model, *shallow, "--target=cpu:1", "--per_device_batch=160", "--measure")
+    plain = "--config.dtype=float32", "--config.memory.remat=none", "--per_device_batch=24"
+    (row,) = plan("configs/siglip_b16.py:variant=Ti/16", *plain, "--target=cpu:1", "--measure")
+    print(f"planned {row['peak_bytes'] / GIB:.3f} GiB, measured {row['measured_bytes'] / GIB:.3f}")
     assert row["peak_bytes"] > GIB
     assert row["peak_bytes"] == pytest.approx(row["measured_bytes"], rel=0.1)
     assert row["measured_step_seconds"] > 0

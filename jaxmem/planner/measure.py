@@ -23,7 +23,7 @@ from jaxmem.errors import UserError
 from jaxmem.planner.row import Row
 from jaxmem.planner.targets import Target
 
-_STEPS = 4
+_STEPS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +64,13 @@ def measure(row: Row, spec: str, overrides: dict[str, Any], environment: dict[st
         row.measured_bytes, row.measured_step_seconds = json.loads(child.stdout.splitlines()[-1])
 
 
+def _made_up(like: Any) -> jax.Array:
+    """Stands in for `init`, whose compiler would leave memory behind."""
+    return jax.device_put(
+        np.full(like.shape, 0.01).astype(like.dtype), like.sharding, may_alias=False
+    )
+
+
 def _made_up_batch(step: Step) -> Any:
     rows = {name: np.ones(x.shape, x.dtype) for name, x in step.batch.items()}
     if extend := step.trainer.extend_batch:
@@ -93,10 +100,9 @@ def _run(request: _Request) -> tuple[int, float]:
     step = Step(load_config(request.spec, request.overrides), local)
     run, baseline = step.trace().lower().compile(), 0
     if on_cpu:  # The compilers and their output stay in memory, and are no part of the step.
-        jax.block_until_ready(step.init())
         _release_freed_memory()
         baseline = _resident("VmRSS")
-    state = jax.block_until_ready(step.init())
+    state = jax.block_until_ready(jax.tree.map(_made_up, step.state))
     batches = [_made_up_batch(step) for _ in range(1 + step.config.prefetch_to_device)]
     if on_cpu:
         _release_freed_memory()
