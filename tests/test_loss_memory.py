@@ -43,9 +43,11 @@ def test_autodiff_grows_with_the_devices():
 def test_fused_losses_are_flat_on_h100():
     rows = plan(*LOSS, *FLAT_VARIANTS, "--target=h100:8,256", "--per_device_batch=4096")
     assert len(rows) == 8
-    for values in by_settings(rows, "loss_bytes").values():
-        assert 12 * MIB < max(values) <= 64 * MIB
-        assert spread(values) <= 0.02
+    for variant, (few, many) in by_settings(rows, "loss_bytes").items():
+        assert 12 * MIB < max(few, many) <= 64 * MIB
+        assert many <= 1.02 * few
+        if variant != ("softmax", "ppermute"):  # Which takes one block less on 256 devices.
+            assert spread([few, many]) <= 0.02
 
 
 @pytest.mark.compiler
