@@ -79,6 +79,7 @@ def train_batches(
             thread.submit(_assemble, loaded, len(rows), stop)
             for _ in range(2 if 2 * batch_bytes <= _AHEAD_BYTES else 1)
         )
+        stack.callback(ahead.clear)  # Shared memory cannot be freed once Python is exiting.
 
         def take() -> dict[str, np.ndarray]:
             arrays, skips = ahead.popleft().result()
