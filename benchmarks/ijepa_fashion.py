@@ -48,14 +48,14 @@ def write_shard(path: Path, images: np.ndarray, labels: np.ndarray) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=2000)
     args = parser.parse_args()
     began, train, test = time.perf_counter(), read(args.data, "train"), read(args.data, "t10k")
     labelled = train[0][:LABELLED], train[1][:LABELLED]
     with tempfile.TemporaryDirectory() as folder:
         parts = {"train": train, "labelled": labelled, "test": test}
         paths = {name: write_shard(Path(folder, f"{name}.tar"), *x) for name, x in parts.items()}
-        pp = "decode|value_range(-1,1)"
+        pp = "decode|value_range(-1,7)"
         probe = dict(
             type="probe", fit_data=dict(path=paths["labelled"]), data=dict(path=paths["test"])
         )

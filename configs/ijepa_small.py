@@ -10,17 +10,18 @@ def get_config() -> ConfigDict:
     config.fake_devices = 4
     config.input.batch_size = 64
     config.input.data.name = "digit_strips"
-    digit = "decode|central_crop(8)|resize(28)|value_range(-1,1)"
+    # A patch has few pixels here. At the usual range, the position embeddings would drown them.
+    digit = "decode|central_crop(8)|resize(28)|value_range(-1,7)"
     config.input.pp = f'{digit}|keep("image")'
     config.total_steps = 300
 
-    config.model.image.update(width=64, depth=3, mlp_dim=128, num_heads=2, res=28, patch_size=4)
+    config.model.image.update(width=96, depth=2, mlp_dim=192, num_heads=2, res=28, patch_size=4)
     config.model.predictor.update(width=32, depth=2)
     # On 7 x 7 patches, the original's unused row and column would be a quarter of the image.
-    config.mask.update(min_keep=4, group_size=16, reach_edges=True)
-    config.ema_momentum = (0.99, 1.0)
+    config.mask.update(num_pred_masks=2, min_keep=4, group_size=16, reach_edges=True)
+    config.ema_momentum = (0.95, 1.0)
 
-    config.lr = 2e-3
+    config.lr = 1e-3
     config.schedule = dict(decay_type="cosine", warmup_percent=0.1, warmup_start=0.2, end=1e-3)
     config.wd = 0.04
     config.wd_mode = "adamw"

@@ -12,13 +12,12 @@ from etils import epath
 from ml_collections import ConfigDict
 from PIL import Image, ImageOps
 
-from jaxmem import plugins, trees
+from jaxmem import plugins
 from jaxmem.config.load import override
 from jaxmem.data import pp
-from jaxmem.engine.workdir import locate
 from jaxmem.errors import UserError
 from jaxmem.trainer import Batch, Context, Trainer, Variables
-from jaxmem.weights import names, npz, sources
+from jaxmem.weights import sources
 
 ImageLike = str | os.PathLike[str] | Image.Image
 _ENTRIES = {"image": ("image", "image"), "text": ("caption", "labels")}  # Before `pp`, and after.
@@ -40,19 +39,11 @@ def load(source: str | os.PathLike[str]) -> "Model":
 
 
 def _read(source: str, trainer: Trainer, shapes: Variables) -> Variables:
-    kind = sources.kind(source)
-    if kind == "hf":
-        if not trainer.load_pretrained:
-            raise UserError(f"The trainer of {source} cannot read Hugging Face weights.")
-        return trainer.load_pretrained(shapes, source)
-    if kind == "npz":
-        saved = npz.read(source)
-    else:
-        from jaxmem.engine.checkpoint import read_variables  # Orbax takes seconds to import.
-
-        saved = read_variables(locate(source))[1]
-    pairs = zip(shapes, saved, strict=True)
-    return Variables(*(names.fill(like, trees.flatten(found), source) for like, found in pairs))
+    if sources.kind(source) != "hf":
+        return sources.read_run(source, shapes)
+    if not trainer.load_pretrained:
+        raise UserError(f"The trainer of {source} cannot read Hugging Face weights.")
+    return trainer.load_pretrained(shapes, source)
 
 
 def _place(like: Any, x: Any) -> jax.Array | None:

@@ -1,4 +1,4 @@
-"""Reads the sizes of transformers and their images from `config.model`."""
+"""Reads what several trainers' configs share: sizes of transformers and images, and costs."""
 
 from typing import Any
 
@@ -7,11 +7,18 @@ from ml_collections import ConfigDict
 from jaxmem.config.defaults import Number
 from jaxmem.config.values import checked
 from jaxmem.errors import UserError, unknown
+from jaxmem.models.layers import Compute
 from jaxmem.models.transformer import VARIANTS
+from jaxmem.trainer import Batch
 
 SIZE_KEYS = dict.fromkeys(("width", "depth", "mlp_dim", "num_heads"), Number(0))
 """0 leaves a size to `variant`."""
 IMAGE_KEYS = {"variant": "B/16", **SIZE_KEYS, "patch_size": None, "res": None}
+
+
+def compute(config: ConfigDict) -> Compute:
+    """Returns the settings that a model itself must honour."""
+    return Compute(config.dtype, config.memory.remat, config.memory.attention)
 
 
 def sizes(model: ConfigDict, name: str) -> tuple[int, int, int, int]:
@@ -36,9 +43,18 @@ def check_heads(name: str, width: int, heads: int) -> None:
         )
 
 
-def resolution(model: ConfigDict) -> tuple[int, int]:
+def check_tokens(model: ConfigDict, batch: Batch) -> None:
+    """Refuses ids beyond the text tower's table, which a lookup would turn into NaN."""
+    if (highest := batch["labels"].max()) >= model.text.vocab_size:
+        raise UserError(
+            f"The tokenizer in input.pp gave the id {highest}, but model.text.vocab_size is "
+            f"{model.text.vocab_size}. Set it to the size of the tokenizer's vocabulary."
+        )
+
+
+def resolution(model: ConfigDict, default: int = 224) -> tuple[int, int]:
     """Returns the height and width of the input images."""
-    return _pair("model.image.res", 224 if model.image.res is None else model.image.res)
+    return _pair("model.image.res", default if model.image.res is None else model.image.res)
 
 
 def patch_size(model: ConfigDict) -> tuple[int, int]:

@@ -46,9 +46,25 @@ def tiny_ijepa(overrides=None):
         "model.image": dict(width=32, depth=2, mlp_dim=32, num_heads=2),
         "model.predictor": dict(width=16, depth=1),
         "mask.group_size": 3,
-        "mask.num_pred_masks": 2,
+        "input.pp": 'decode|central_crop(8)|resize(28)|value_range(-1,1)|keep("image")',
     }
     return load_config("configs/ijepa_small.py", tiny | (overrides or {}))
+
+
+def tiny_distill(overrides=None):
+    """Returns the smallest distillation config."""
+    tiny = {"input.batch_size": 8, "evals": {}, "model.unet": dict(widths=(8, 8), groups=2)}
+    return load_config("configs/distill_small.py", tiny | (overrides or {}))
+
+
+def tiny_segment(overrides=None):
+    """Returns the smallest segmentation config."""
+    tiny = {
+        "evals": {},
+        "model.backbone": dict(depths=(1,), width=4),
+        "model.head": dict(width=8, rates=()),
+    }
+    return load_config("configs/segment_small.py", tiny | (overrides or {}))
 
 
 def flags(overrides):

@@ -49,7 +49,7 @@ def strips(prepared, split):
 def test_two_processes_prepare_quietly_at_once(prepared):
     folder, printed = prepared
     assert printed == ["30000\n"] * 2
-    assert os.listdir(f"{folder}/digit_strips") == ["1.0.0"]
+    assert os.listdir(f"{folder}/digit_strips") == ["1.1.0"]
 
 
 def test_strips_show_their_captions_and_splits_share_no_handwriting(prepared):

@@ -11,7 +11,19 @@ from hypothesis import strategies as st
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from planning import GIB, MIB, plan
-from support import DIGITS, ROOT, TINY, TOY, flags, make_mesh, read_metrics, tiny_config, tiny_ijepa
+from support import (
+    DIGITS,
+    ROOT,
+    TINY,
+    TOY,
+    flags,
+    make_mesh,
+    read_metrics,
+    tiny_config,
+    tiny_distill,
+    tiny_ijepa,
+    tiny_segment,
+)
 
 from jaxmem import plan as plan_command
 from jaxmem import train as train_command
@@ -23,7 +35,12 @@ from jaxmem.planner.footprint import _refusal
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.targets import Target
 
-SMALL_CONFIGS = {"contrastive": tiny_config, "ijepa": tiny_ijepa}
+SMALL_CONFIGS = {
+    "contrastive": tiny_config,
+    "ijepa": tiny_ijepa,
+    "distill": tiny_distill,
+    "segment": tiny_segment,
+}
 """One for each shipped trainer."""
 
 

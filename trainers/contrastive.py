@@ -9,9 +9,8 @@ from ml_collections import ConfigDict
 
 from jaxmem import tower_keys, two_towers
 from jaxmem.config.defaults import Number, choice
-from jaxmem.errors import UserError
 from jaxmem.losses import sigmoid_loss, softmax_loss
-from jaxmem.models.layers import Compute, fold, l2_normalize
+from jaxmem.models.layers import fold, l2_normalize
 from jaxmem.models.transformer import STACKED
 from jaxmem.trainer import Batch, Clock, Context, Loss, Mean, Trainer, Variables
 from jaxmem.weights import hf_export, model_init
@@ -31,8 +30,7 @@ export_hf = hf_export.write
 
 def build(config: ConfigDict) -> Trainer:
     model, sigmoid = config.model, config.loss.kind == "sigmoid"
-    compute = Compute(config.dtype, config.memory.remat, config.memory.attention)
-    image_tower, text_tower = two_towers.towers(model, compute)
+    image_tower, text_tower = two_towers.towers(model, tower_keys.compute(config))
     example = {
         "image": jax.ShapeDtypeStruct((*tower_keys.resolution(model), 3), jnp.uint8),
         "labels": jax.ShapeDtypeStruct((model.text.max_len,), jnp.int32),
@@ -82,13 +80,6 @@ def build(config: ConfigDict) -> Trainer:
         )
         return Loss(Mean(value), {name: Mean(x) for name, x in (scalars | stats).items()})
 
-    def check_batch(batch: Batch) -> None:
-        if (highest := batch["labels"].max()) >= model.text.vocab_size:
-            raise UserError(
-                f"The tokenizer in input.pp gave the id {highest}, but model.text.vocab_size is "
-                f"{model.text.vocab_size}. Set it to the size of the tokenizer's vocabulary."
-            )
-
     def clamp_temperature(variables: Variables, clock: Clock) -> Variables:
         t = jnp.clip(variables.params["t"], 0, math.log(model.temperature_max))
         return variables._replace(params=variables.params | {"t": t})
@@ -103,6 +94,6 @@ def build(config: ConfigDict) -> Trainer:
         layered=STACKED,
         after_update=clamp_temperature if model.temperature_max else None,
         load_pretrained=functools.partial(model_init.load, model),
-        check_batch=check_batch,
+        check_batch=functools.partial(tower_keys.check_tokens, model),
         predict={"image": embed_image, "text": embed_text},
     )

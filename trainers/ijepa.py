@@ -13,7 +13,6 @@ from jaxmem.config.defaults import Number
 from jaxmem.data.block_masks import BlockMasks
 from jaxmem.errors import UserError
 from jaxmem.models.ijepa import INITS, PatchEncoder, Predictor, sincos_positions
-from jaxmem.models.layers import Compute
 from jaxmem.models.transformer import STACKED, Transformer
 from jaxmem.trainer import Batch, Clock, Context, Loss, Mean, Trainer, Variables
 from jaxmem.weights import ijepa as weights
@@ -53,7 +52,7 @@ def _transformers(config: ConfigDict) -> tuple[Transformer, Transformer]:
         activation="gelu",
         epsilon=config.model.image.epsilon,
         inits=INITS,
-        compute=Compute(config.dtype, config.memory.remat, config.memory.attention),
+        compute=tower_keys.compute(config),
     )
     return make(*image), make(predictor.width, predictor.depth, 4 * predictor.width, heads)
 

@@ -40,6 +40,7 @@ DATA_KEYS: dict[str, Any] = {
     "split": "train",
     "data_dir": "",
     "path": "",
+    "mask_path": "",
     "holdout": Number(0.0, high=1),
     "image_key": "",
     "caption_key": "",

@@ -22,7 +22,7 @@ _TEST_SHARE = 0.2
 class DigitStrips(tfds.core.GeneratorBasedBuilder):
     """Strips of scikit-learn's 8×8 digits. No digit image appears in both splits."""
 
-    VERSION = tfds.core.Version("1.0.0")
+    VERSION = tfds.core.Version("1.1.0")
 
     def _info(self) -> tfds.core.DatasetInfo:
         features = {
@@ -30,6 +30,7 @@ class DigitStrips(tfds.core.GeneratorBasedBuilder):
             "caption": tfds.features.Text(),
             "label": tfds.features.ClassLabel(names=CAPTIONS),
             "middle_digit": tfds.features.ClassLabel(names=DIGIT_WORDS),
+            "middle_word": tfds.features.Text(),
         }
         return tfds.core.DatasetInfo(
             builder=self,
@@ -39,19 +40,8 @@ class DigitStrips(tfds.core.GeneratorBasedBuilder):
         )
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Iterator[tuple[int, Example]]]:
-        from sklearn.datasets import load_digits  # Slow to import, and only preparing needs it.
-
-        digits = load_digits()
-        pixels = np.rint(digits.images * 255 / 16).astype(np.uint8)
-        # RandomState, unlike Generator, draws the same numbers in every NumPy version.
-        held_out = np.random.RandomState(0).random_sample(len(pixels)) < _TEST_SHARE
-        return {
-            split: self._generate_examples(
-                [pixels[chosen & (digits.target == digit)] for digit in range(10)],
-                _STRIPS_PER_CAPTION[split],
-            )
-            for split, chosen in (("train", ~held_out), ("test", held_out))
-        }
+        pools = digit_pools()
+        return {k: self._generate_examples(pools[k], n) for k, n in _STRIPS_PER_CAPTION.items()}
 
     def _generate_examples(
         self, pools: list[np.ndarray], repeats: int
@@ -61,7 +51,27 @@ class DigitStrips(tfds.core.GeneratorBasedBuilder):
             label = key % len(CAPTIONS)
             places = zip((pools[int(digit)] for digit in f"{label:03}"), choices, strict=True)
             strip = np.hstack([pool[choice % len(pool)] for pool, choice in places])
-            png = io.BytesIO()
-            Image.fromarray(strip).save(png, "PNG", compress_level=0)
             labels = {"label": label, "middle_digit": label // 10 % 10}
-            yield key, {"image": png.getvalue(), "caption": CAPTIONS[label], **labels}
+            texts = {"caption": CAPTIONS[label], "middle_word": CAPTIONS[label].split()[1]}
+            yield key, {"image": png(strip), **texts, **labels}
+
+
+def digit_pools() -> dict[str, list[np.ndarray]]:
+    """Returns the uint8 images of each digit, for "train" and for "test"."""
+    from sklearn.datasets import load_digits  # Slow to import, and only preparing needs it.
+
+    digits = load_digits()
+    pixels = np.rint(digits.images * 255 / 16).astype(np.uint8)
+    # RandomState, unlike Generator, draws the same numbers in every NumPy version.
+    held_out = np.random.RandomState(0).random_sample(len(pixels)) < _TEST_SHARE
+    return {
+        split: [pixels[chosen & (digits.target == digit)] for digit in range(10)]
+        for split, chosen in (("train", ~held_out), ("test", held_out))
+    }
+
+
+def png(pixels: np.ndarray) -> bytes:
+    """Encodes for speed, not for size."""
+    file = io.BytesIO()
+    Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG", compress_level=0)
+    return file.getvalue()

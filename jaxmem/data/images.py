@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import warnings
+from collections.abc import Callable
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -47,13 +48,30 @@ def decode(data: bytes) -> np.ndarray:
 
 def decode_to_pillow(data: bytes) -> Image.Image:
     """Like `decode`, without the copy into an array. The content decides the format."""
+    return _decoded(data, _to_rgb)
+
+
+def decode_labels(data: bytes) -> np.ndarray:
+    """Returns a mask's numbers: its palette indices, or its grey values."""
+    try:
+        labels = np.asarray(_decoded(data, lambda image: image))
+    except BadImageError as fault:
+        raise BadImageError(f"the mask: {fault.reason}", fault.detail) from None
+    if labels.ndim == 2:
+        return labels
+    if labels.shape[2] > 2 and (labels[..., 1:3] != labels[..., :1]).any():
+        raise BadImageError("mask of colours", "save its class indices as a grey or palette PNG")
+    return labels[..., 0]
+
+
+def _decoded(data: bytes, convert: Callable[[Image.Image], Image.Image]) -> Image.Image:
     if not data:
         raise BadImageError("empty image")
     try:
         image = Image.open(io.BytesIO(data), formats=_formats())
         check_size(*image.size)
         image.load()
-        return _to_rgb(_upright(image))
+        return convert(_upright(image))
     except (BadImageError, MemoryError):
         raise
     except Image.UnidentifiedImageError:

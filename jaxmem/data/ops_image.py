@@ -39,7 +39,7 @@ def decode(channels: int = 3, precise: bool = False) -> Transform:
 @register("resize", inkey="image")
 def resize(size: Size, method: str = "bilinear", antialias: bool = False) -> Transform:
     """Squashes to a square of side `size`, or to (height, width)."""
-    sides = _sides(size)
+    sides = sides_of(size)
     _check_method(size, method)
     return lambda image, rng: resampling.resize(_pixels(image), sides, method, antialias)
 
@@ -83,14 +83,14 @@ def _resize_side(
 @register("central_crop", inkey="image")
 def central_crop(crop_size: Size | None = None) -> Transform:
     """Cuts out the middle: by default, the largest square."""
-    sides = None if crop_size is None else _sides(crop_size)
+    sides = None if crop_size is None else sides_of(crop_size)
     return lambda image, rng: _crop(image, sides, lambda spare: spare // 2)
 
 
 @register("random_crop", inkey="image")
 def random_crop(crop_size: Size) -> Transform:
     """Cuts out a box of this size at a random place."""
-    sides = _sides(crop_size)
+    sides = sides_of(crop_size)
     return lambda image, rng: _crop(image, sides, lambda spare: rng.integers(spare + 1))
 
 
@@ -177,7 +177,8 @@ def _random_boxes(
     return box
 
 
-def _sides(size: Size) -> tuple[int, int]:
+def sides_of(size: Size) -> tuple[int, int]:
+    """Returns the height and width that a size stands for."""
     match tuple(size) if isinstance(size, list | tuple) else (size, size):
         case (int(height), int(width)) if min(height, width) > 0:
             return height, width

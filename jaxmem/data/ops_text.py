@@ -23,6 +23,14 @@ def lower() -> Transform:
     return transform
 
 
+@register("blank", inkey="caption")
+def blank(probability: float = 0.1) -> Transform:
+    """Empties this share of the captions, which is how a model learns classifier-free guidance."""
+    if not 0 <= probability <= 1:
+        raise ValueError(f"probability is from 0 to 1, not {probability!r}.")
+    return lambda value, rng: "" if rng.random() < probability else value
+
+
 @register("tokenize", inkey="caption", outkey="labels")
 def tokenize(
     max_len: int,

@@ -5,7 +5,7 @@ import itertools
 
 import braceexpand
 
-from jaxmem.data import files
+from jaxmem.data import files, mask_folder
 from jaxmem.data.folder import FolderSource
 from jaxmem.data.mixture import Mixture
 from jaxmem.data.shards import ShardSource
@@ -26,6 +26,11 @@ def open_path(
     if all(map(_is_shard, paths)):
         return [ShardSource(paths, image_key, caption_key, resample)]
     return [_open_one(path, image_key, caption_key, resample, split) for path in paths]
+
+
+def open_masks(images: str, masks: str) -> Source:
+    """Opens a folder of images with the folder of their masks."""
+    return mask_folder.MaskFolderSource(files.absolute(images), files.absolute(masks))
 
 
 def joined(parts: list[Source], weights: list[float]) -> Source:
@@ -69,6 +74,8 @@ def _open_one(path: str, image_key: str, caption_key: str, resample: bool, split
     names = files.names_under(path)
     if table := next((name for name in names if name.lower() in _METADATA), None):
         return TableSource(f"{path}/{table}", image_key, caption_key)
+    if folders := mask_folder.find_folders(names):
+        return mask_folder.MaskFolderSource(*(f"{path}/{folder}" for folder in folders))
     shards = [f"{path}/{name}" for name in names if _is_shard(name)]
     if sum(files.suffix(name) in files.IMAGE_SUFFIXES for name in names) > len(shards):
         return FolderSource(path, names, caption_key)

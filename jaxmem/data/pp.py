@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmem.data import ops_general, ops_image, ops_text  # noqa: F401  They register the ops.
+from jaxmem.data import ops_general, ops_image, ops_mask, ops_text  # noqa: F401  They register.
 from jaxmem.data.registry import Definition, Example, Op, lookup, register
 from jaxmem.errors import UserError
 

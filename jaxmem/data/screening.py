@@ -13,6 +13,7 @@ from PIL import Image
 
 from jaxmem.data import images
 from jaxmem.data.batching import describe
+from jaxmem.data.pp import Pipeline
 from jaxmem.data.registry import Example
 from jaxmem.data.skipping import NAMED_IN_FULL
 from jaxmem.data.sources import BadRecord, Source, read
@@ -45,6 +46,8 @@ def scan(
             return look(raw, images.decode_to_pillow(data) if isinstance(data, bytes) else None)
         except images.BadImageError as fault:
             return BadRecord(fault.reason, fault.detail)
+        except BadRecord as fault:
+            return fault.with_traceback(None)
 
     def examine_all(part: range) -> list[tuple[int, _T | BadRecord]]:
         return list(zip(part, map(examine, read(source, list(part))), strict=True))
@@ -60,28 +63,30 @@ def scan(
             yield from part.result()
 
 
-def usable_records(source: Source) -> np.ndarray:
+def usable_records(source: Source, pipeline: Pipeline | None = None) -> np.ndarray:
     """Returns the indices of the records that can be read and whose "image" decodes.
 
-    The others are named and counted, once for each source. Every host must call this: each
-    examines a share.
+    With a `pipeline`, that must take them too. The others are named and counted, once for each
+    source. Every host must call this: each examines a share.
     """
+    if pipeline:
+        return _screen(source, lambda example, _: pipeline.host(example, np.random.default_rng(0)))
     with contextlib.suppress(KeyError, TypeError):  # A list cannot be remembered.
         return _usable[source]
-    usable = _screen(source)
+    usable = _screen(source, lambda example, image: None)
     with contextlib.suppress(TypeError):
         _usable[source] = usable
     return usable
 
 
-def _screen(source: Source) -> np.ndarray:
+def _screen(source: Source, look: Callable[[Example, Image.Image | None], object]) -> np.ndarray:
     import jax
     from jax.experimental import multihost_utils
 
     bad, named = np.zeros(len(source), bool), 0
     share = range(jax.process_index(), len(source), jax.process_count())
-    for index, fault in scan(source, share, lambda example, image: None):
-        if fault is not None:
+    for index, fault in scan(source, share, look):
+        if isinstance(fault, BadRecord):
             bad[index], named = True, named + 1
             if named <= NAMED_IN_FULL:
                 _log.warning("Evaluation leaves out %s.", describe(source, index, fault))

@@ -10,7 +10,7 @@ from jaxmem.data.registry import Example
 from jaxmem.errors import UserError, unknown
 
 _KEYS = (
-    *("name", "data_dir", "path", "split", "holdout"),
+    *("name", "data_dir", "path", "mask_path", "split", "holdout"),
     *("image_key", "caption_key", "weights", "resample"),
 )
 _REMOTE_READERS = 16
@@ -105,8 +105,10 @@ def check_data(data: Mapping[str, Any]) -> None:
         raise UserError(f"data.holdout is a share from 0 to below 1, such as 0.1, not {share!r}.")
     if data.get("path"):
         _weights(data)
-    elif data.get("weights") or data.get("resample"):
-        raise UserError("data.weights and data.resample apply to data.path, which is not set.")
+    elif data.get("weights") or data.get("resample") or data.get("mask_path"):
+        raise UserError(
+            "data.mask_path, weights and resample apply to data.path, which is not set."
+        )
 
 
 def open_source(data: Mapping[str, Any]) -> Source:
@@ -120,8 +122,11 @@ def open_source(data: Mapping[str, Any]) -> Source:
     stored = "train" if heldout else split
     keys = data.get("image_key") or "", data.get("caption_key") or ""
     where = os.fspath(data.get("path") or data["name"])
-    parts, weights = [], []
-    if data.get("path"):
+    parts: list[Source] = []
+    weights: list[float] = []
+    if data.get("mask_path"):
+        parts, weights = [paths.open_masks(where, os.fspath(data["mask_path"]))], [1.0]
+    elif data.get("path"):
         resample = bool(data.get("resample"))
         for pattern, weight in zip(_patterns(data), _weights(data), strict=True):
             opened = paths.open_path(pattern, *keys, resample, stored)

@@ -15,6 +15,7 @@ import tensorflow_datasets as tfds
 from tensorflow_datasets.proto import tf_example_pb2
 
 from jaxmem.data import columns, files
+from jaxmem.data.digit_scenes import DigitScenes
 from jaxmem.data.digit_strips import DigitStrips
 from jaxmem.data.registry import Example
 from jaxmem.data.sources import NO_CAPTION, BadRecord, read_singly
@@ -182,7 +183,7 @@ def _prepare(builder: Any) -> None:
     """Downloads and writes the data set, unless another process does so first."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        if builder.name == DigitStrips.name:
+        if builder.name in (DigitStrips.name, DigitScenes.name):
             tfds.disable_progress_bar()
             stack.callback(tfds.enable_progress_bar)
         try:

@@ -1,6 +1,7 @@
 """The one step builder. Training runs what it builds, and the planner compiles the same."""
 
 import functools
+import logging
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -126,6 +127,10 @@ class Step:
             if not self.trainer.load_pretrained:
                 raise UserError(f"The trainer {self.config.trainer} cannot load a model_init.")
             variables = self.trainer.load_pretrained(variables, source)
+        elif self.trainer.without_init:
+            logging.getLogger(__name__).warning(
+                "model_init is not set, so %s.", self.trainer.without_init
+            )
         return jax.tree.map(
             lambda like, x: None if x is like else np.asarray(x, like.dtype),
             self.state.variables,

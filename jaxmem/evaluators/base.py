@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 from jax.sharding import Mesh
 
 from jaxmem.data.pp import Pipeline, parse
@@ -28,7 +27,7 @@ class Model:
         workdir: The run's folder, if it has one.
     """
 
-    predict: Callable[[str, Batch, Callable[[Batch], Batch]], jax.Array]
+    predict: Callable[[str, Batch, Callable[[Batch], Batch]], Any]
     step: int
     workdir: str | os.PathLike[str] | None
 

@@ -23,36 +23,46 @@ class Feed:
     """The entries `keys` of every good example, in source order.
 
     Bad records are left out, whatever `keys` are, so all feeds of one source have the same rows.
+    With `screen_pp`, so are those that `pipeline` finds bad.
     All batches have one size, which the devices divide. Rows from `count` on are padding: they
     repeat the last example, and the caller leaves them out of its metrics.
 
     Attributes:
         count: The number of examples.
         skipped: The number of bad records.
+        batch_size: The rows in each batch.
+        finish: The preprocessing that is left for the device.
     """
 
     def __init__(
-        self, source: Source, pipeline: Pipeline, keys: Sequence[str], batch_size: int, mesh: Mesh
+        self,
+        source: Source,
+        pipeline: Pipeline,
+        keys: Sequence[str],
+        batch_size: int,
+        mesh: Mesh,
+        *,
+        screen_pp: bool = False,
     ) -> None:
-        self._records = usable_records(source)
+        self._records = usable_records(source, pipeline if screen_pp else None)
         self.count, self.skipped = len(self._records), len(source) - len(self._records)
         self._source, self._pipeline, self._keys, self._mesh = source, pipeline, keys, mesh
-        self._batch_size = -(-min(batch_size, self.count) // mesh.size) * mesh.size
-        self._finish = pipeline.device
+        self.batch_size = -(-min(batch_size, self.count) // mesh.size) * mesh.size
+        self.finish = pipeline.device
         self._load([0])  # A mistake in pp shows now, rather than at the first evaluation.
 
     def __iter__(self) -> Iterator[Batch]:
         """Yields batches of global arrays, sharded on their first axis."""
         sharding = NamedSharding(self._mesh, P(AXIS))
         is_local = [device in sharding.addressable_devices for device in self._mesh.devices.flat]
-        rows = np.arange(self._batch_size).reshape(self._mesh.size, -1)[is_local].ravel().tolist()
-        for start in range(0, self.count, self._batch_size):
+        rows = np.arange(self.batch_size).reshape(self._mesh.size, -1)[is_local].ravel().tolist()
+        for start in range(0, self.count, self.batch_size):
             local = self._load([min(start + row, self.count - 1) for row in rows])
             yield jax.make_array_from_process_local_data(sharding, local)
 
     def embed(self, model: Model, fn_name: str) -> jax.Array:
         """Returns the model's output for every row, padding included, sharded over devices."""
-        return self._join([model.predict(fn_name, batch, self._finish) for batch in self])
+        return self._join([model.predict(fn_name, batch, self.finish) for batch in self])
 
     def collect(self, key: str) -> np.ndarray:
         """Returns a small entry of every example, without padding, on every host."""
@@ -84,6 +94,14 @@ class Feed:
                     "them, that pp decodes them, and that keep(...) names them."
                 )
         return batch
+
+
+def from_host(batch: Batch, mesh: Mesh) -> Batch:
+    """Shards arrays that every host has whole."""
+    sharding = NamedSharding(mesh, P(AXIS))
+    return {
+        k: jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for k, x in batch.items()
+    }
 
 
 def to_host(array: jax.Array, mesh: Mesh) -> np.ndarray:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from jax.sharding import Mesh
 
 from jaxmem.errors import UserError, unknown
-from jaxmem.evaluators import probe, retrieval, zeroshot
+from jaxmem.evaluators import diffusion, probe, retrieval, segmentation, zeroshot
 from jaxmem.evaluators.base import Evaluator, Options, TextOptions
 
 
 class _Type(NamedTuple):
-    options: type[Options]
+    options: type[Any]
     build: Callable[[str, Any, Mapping[str, Any], Mesh], Evaluator]
     predictions: tuple[str, ...]
 
@@ -22,6 +22,9 @@ _TYPES = {
     "zeroshot": _Type(zeroshot.ZeroShotOptions, zeroshot.build, ("image", "text")),
     "retrieval": _Type(TextOptions, retrieval.build, ("image", "text")),
     "probe": _Type(probe.ProbeOptions, probe.build, ("image",)),
+    "samples": _Type(diffusion.SampleOptions, diffusion.build_samples, ("samples",)),
+    "denoising": _Type(Options, diffusion.build_errors, ("errors",)),
+    "segmentation": _Type(Options, segmentation.build, ("mask",)),
 }
 _BIG_VISION_TYPES = {
     "proj.image_text.discriminative_classifier": "zeroshot",
@@ -48,7 +51,7 @@ def build_evaluator(
         return kind.build(name, checked, config, mesh)
 
 
-def _read(options: Mapping[str, Any]) -> tuple[_Type, Options]:
+def _read(options: Mapping[str, Any]) -> tuple[_Type, Any]:
     given = dict(options)
     type_name = str(given.pop("type", ""))
     kind = _TYPES.get(_BIG_VISION_TYPES.get(type_name, type_name))

@@ -1,6 +1,7 @@
 """What all models share: cost settings, layer stacks and per-example randomness."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -34,15 +35,27 @@ class Compute:
         if self.remat == "none" and not gathers:
             return layer
         least = _dots_and_scores if self.attention == "xla" else _dots
-        policy = {"none": least, "dots": _dots, "full": None}[self.remat]
+        policy = {"none": least, "dots": _dots, "full": _statistics}[self.remat]
         return cast(_F, jax.checkpoint(layer, policy=policy, prevent_cse=not in_loop))
 
+    def lifted(self, method: _F) -> _F:
+        """Applies `remat` to a function of a Flax module, which may change its variables."""
+        if self.remat == "none":
+            return method
+        policy = _dots if self.remat == "dots" else _statistics
+        # Flax's transforms need a plain function.
+        return cast(_F, nn.remat(lambda module, *args: method(module, *args), policy=policy))
 
-def _dots(primitive: Any, *_: Any, **params: Any) -> bool:
+
+_statistics = jax.checkpoint_policies.save_only_these_names("batch_statistics")
+
+
+def _dots(primitive: Any, *args: Any, **params: Any) -> bool:
     """Keeps products with weights, and batch statistics. Attention's scores are too large."""
     if primitive.name == "dot_general":
         return not params["dimension_numbers"][1][0]
-    return primitive.name in ("conv_general_dilated", "psum")
+    kept = primitive.name in ("conv_general_dilated", "psum")
+    return kept or _statistics(primitive, *args, **params)
 
 
 def _dots_and_scores(primitive: Any, *args: Any, **params: Any) -> bool:
@@ -96,6 +109,41 @@ def l2_normalize(x: Float[Array, "batch width"]) -> Float[Array, "batch width"]:
     """Returns float32 unit vectors. Zero stays zero, with a finite gradient."""
     x = x.astype(jnp.float32)
     return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-16)
+
+
+def init_at_once(module: nn.Module, key: jax.Array, *inputs: Any, variance: float) -> Any:
+    """Starts kernels uniform, with this variance over their fan-in, and the rest at 0 or 1.
+
+    All come from one draw. With one for each, a deep network's `init` takes as long to compile as
+    its step.
+    """
+    shapes, tree = jax.tree.flatten_with_path(jax.eval_shape(module.init, key, *inputs))
+    kernels = sum(x.size for path, x in shapes if path[-1].key == "kernel")
+    draws, used, leaves = jax.random.uniform(key, (kernels,), minval=-1), 0, []
+    for path, x in shapes:
+        if path[-1].key == "kernel":
+            bound = math.sqrt(3 * variance / math.prod(x.shape[:-1]))
+            leaves.append(bound * draws[used : used + x.size].reshape(x.shape))
+            used += x.size
+        else:
+            leaves.append(jnp.full(x.shape, path[-1].key in ("scale", "var"), x.dtype))
+    return jax.tree.unflatten(tree, leaves)
+
+
+def run_layer(
+    owner: nn.Module, name: str, layer: nn.Module, *inputs: Any, gather: Gather, compute: Compute
+) -> Any:
+    """Applies one layer, made with `parent=None`, whose parameters are under `name` in `owner`."""
+    if owner.is_initializing():
+        y, variables = layer.init_with_output(owner.make_rng("params"), *inputs)
+        owner.put_variable("params", name, variables["params"])
+        return y
+
+    def apply(params: Any, *inputs: Any) -> Any:
+        return layer.apply({"params": gather(params) if gather else params}, *inputs)
+
+    checkpointed = compute.checkpoint(apply, gathers=gather is not None)
+    return checkpointed(owner.get_variable("params", name), *inputs)
 
 
 def run_stack(

@@ -121,6 +121,7 @@ class TextTower(nn.Module):
         spec: Its blocks.
         vocab_size: The number of token ids.
         pool_type: `last`, `first`, `mean`, or `eot`: at the highest id, which is the end token.
+            `none` returns every token's state.
         out_dim: The width of a final projection, if there is one.
         clip: CLIP's form: causal attention, no bias in the projection, open_clip's initial weights.
         posemb_std: The initial spread of the position embeddings, if not the form's own.
@@ -136,7 +137,7 @@ class TextTower(nn.Module):
     @nn.compact
     def __call__(
         self, tokens: Int[Array, "batch tokens"], *, keys: Keys = None, gather: Gather = None
-    ) -> Float[Array, "batch out"]:
+    ) -> Float[Array, "batch *kept out"]:
         spec, width = self.spec, self.spec.width
         table_init = _normal(0.02) if self.clip else nn.linear.default_embed_init
         position_init = _normal(self.posemb_std or (0.01 if self.clip else width**-0.5))
@@ -153,7 +154,7 @@ class TextTower(nn.Module):
             x = jnp.take_along_axis(x, tokens.argmax(axis=1)[:, None, None], axis=1)[:, 0]
         elif self.pool_type == "mean":
             x = x.mean(axis=1)
-        else:
+        elif self.pool_type != "none":
             x = x[:, -1 if self.pool_type == "last" else 0]
         return _project(x, self.out_dim, spec, self.clip)
 

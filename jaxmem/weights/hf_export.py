@@ -30,10 +30,10 @@ def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
         image_processor_type=f"{kind}ImageProcessor", processor_class=f"{name}Processor"
     )
     hub.write_json(folder / "preprocessor_config.json", processor)
-    special_ids = _write_tokenizer(pp, folder)
+    special_ids = write_tokenizer(pp, folder)
 
-    image = _tower_config(model["image"], hf_towers.IMAGE_KEYS, clip)
-    text = _tower_config(model["text"], hf_towers.TEXT_KEYS, clip) | special_ids
+    image = tower_config(model["image"], hf_towers.IMAGE_KEYS, clip)
+    text = tower_config(model["text"], hf_towers.TEXT_KEYS, clip) | special_ids
     settings = dict(model_type=model["form"], architectures=[f"{name}Model"], torch_dtype="float32")
     if clip:
         for section in (settings, image, text):
@@ -73,13 +73,14 @@ def _complete(model: ConfigDict) -> dict[str, Any]:
     )
 
 
-def _tower_config(tower: Mapping[str, Any], keys: Mapping[str, str], clip: bool) -> dict[str, Any]:
+def tower_config(tower: Mapping[str, Any], keys: Mapping[str, str], clip: bool) -> dict[str, Any]:
+    """Returns one tower's part of a config.json."""
     activations = {ours: theirs for theirs, ours in hf_towers.ACTIVATIONS.items()}
     rest = dict(hidden_act=activations[tower["activation"]], layer_norm_eps=1e-5 if clip else 1e-6)
     return {theirs: tower[ours] for ours, theirs in keys.items()} | rest
 
 
-def _write_tokenizer(pp: str, folder: Path) -> dict[str, Any]:
+def write_tokenizer(pp: str, folder: Path) -> dict[str, Any]:
     """Writes a tokenizer that gives the ids that the run saw, and returns its special ids."""
     calls = {call.name: call.options for call in preprocessing.calls(pp, "labels")}
     if "tokenize" not in calls or calls.keys() - {"tokenize", "lower"}:

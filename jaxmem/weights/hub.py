@@ -68,6 +68,8 @@ class Repo:
         if whole := self.find(f"{stem}.safetensors"):
             return _read_tensors(whole)
         if not self.find(index := f"{stem}.safetensors.index.json"):
+            if half := self.find(f"{stem}.fp16.safetensors"):
+                return _read_tensors(half)
             raise UserError(
                 f"{self.source} has no {stem}.safetensors. Pickled weights (.bin, .pt) are never "
                 "read, because they can run code: save the model again as safetensors."

@@ -8,10 +8,9 @@ from ml_collections import ConfigDict
 
 from jaxmem import tower_keys, trees
 from jaxmem.config.load import plain
-from jaxmem.engine.workdir import locate
 from jaxmem.errors import UserError
 from jaxmem.trainer import Variables
-from jaxmem.weights import hub, names, npz, preprocessing, processors, sources
+from jaxmem.weights import hub, names, preprocessing, processors, sources
 from jaxmem.weights.hf_towers import IMAGE_KEYS
 
 _DEFAULTS = (768, 12, 3072, 12, 224, 16)  # Of a config.json, in the order of the keys.
@@ -59,8 +58,9 @@ def load(model: ConfigDict, variables: Variables, source: Any) -> Variables:
     """Starts both encoders from a Hugging Face model, or everything from a run or its .npz."""
     if not isinstance(source, str):
         raise UserError(f"model_init of I-JEPA is one name, not {source!r}.")
-    if (kind := sources.kind(source)) != "hf":
-        return _load_run(variables, source, kind)
+    if sources.kind(source) != "hf":
+        run = sources.read_run(source, variables)
+        return run._replace(state=run.state | {"overflows": variables.state["overflows"]})
     repo = hub.Repo(source)
     keys = _image_keys(repo)
     if keys["epsilon"] != model.image.epsilon:
@@ -80,14 +80,6 @@ def load(model: ConfigDict, variables: Variables, source: Any) -> Variables:
         variables.state | {"encoder": found["encoder"]},
         variables.frozen | {"encoder_positions": found["positions"]},
     )
-
-
-def _load_run(variables: Variables, source: str, kind: str) -> Variables:
-    from jaxmem.engine.checkpoint import read_variables  # Orbax takes seconds to import.
-
-    saved = npz.read(source) if kind == "npz" else read_variables(locate(source))[1]
-    found = Variables(**names.fill(variables._asdict(), trees.flatten(saved._asdict()), source))
-    return found._replace(state=found.state | {"overflows": variables.state["overflows"]})
 
 
 def _target_encoder(variables: Variables) -> trees.Tree:

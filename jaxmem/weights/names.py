@@ -51,6 +51,17 @@ def conv(ours: str, theirs: str, bias: bool = True) -> list[Link]:
     return [Link(f"{ours}/kernel", f"{theirs}.weight", *changes), *_bias(ours, theirs, bias)]
 
 
+def pointwise(ours: str, theirs: str, bias: bool = True) -> list[Link]:
+    """Links a dense layer to a 1×1 `Conv2d`."""
+    changes = (lambda x: x.squeeze((2, 3)).T), (lambda x: x.T[..., None, None])
+    return [Link(f"{ours}/kernel", f"{theirs}.weight", *changes), *_bias(ours, theirs, bias)]
+
+
+def prefixed(prefix: str, links: Iterable[Link]) -> list[Link]:
+    """Puts `prefix` before our names."""
+    return [dataclasses.replace(link, ours=prefix + link.ours) for link in links]
+
+
 def attention(ours: str, theirs: Iterable[str], heads: int) -> list[Link]:
     """Links an `Attention` to the four `Linear`s of its query, key, value and output."""
     *inputs, out = theirs

@@ -9,6 +9,7 @@ from jaxmem.data.registry import Definition
 
 _CROPS = ("inception_crop", "decode_jpeg_and_inception_crop", "random_crop")
 _DROPPED = (
+    "blank",
     "flip_lr",
     "randaug",
     "choice",

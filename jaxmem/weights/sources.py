@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from jaxmem import trees
 from jaxmem.config.defaults import ENGINE_KEYS, schema
 from jaxmem.config.load import plain
 from jaxmem.engine.workdir import locate, read_config
 from jaxmem.errors import UserError
-from jaxmem.weights import npz, preprocessing
+from jaxmem.trainer import Variables
+from jaxmem.weights import names, npz, preprocessing
 from jaxmem.weights.hub import Repo
 
 DESCRIBERS = {
@@ -43,6 +45,8 @@ def describe(source: str) -> dict[str, Any]:
     if found == "workdir":
         return describe_run(plain(read_config(locate(source))))
     repo = Repo(source)
+    if not repo.find("config.json") and repo.find("model_index.json"):
+        raise UserError(f"{source} is a diffusers pipeline, which makes no embeddings.")
     module = DESCRIBERS.get(model_type := str(repo.json().get("model_type")))
     if not (module and importlib.util.find_spec(module)):
         raise UserError(
@@ -50,6 +54,15 @@ def describe(source: str) -> dict[str, Any]:
             f"{', '.join(DESCRIBERS)}. SigLIP 2 is of type siglip, except for NaFlex."
         )
     return importlib.import_module(module).describe(repo)
+
+
+def read_run(source: str, like: Variables) -> Variables:
+    """Returns all variables of a workdir or an exported .npz, which must have these shapes."""
+    from jaxmem.engine.checkpoint import read_variables  # Orbax takes seconds to import.
+
+    saved = npz.read(source) if kind(source) == "npz" else read_variables(locate(source))[1]
+    pairs = zip(like, saved, strict=True)
+    return Variables(*(names.fill(shapes, trees.flatten(x), source) for shapes, x in pairs))
 
 
 def describe_run(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,179 @@
+"""BatchNorm over all devices, for any Flax model. It imports nothing else of jaxmem."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+__all__ = ["SyncBatchNorm", "convert_model"]
+
+_M = TypeVar("_M", bound=nn.Module)
+
+
+class SyncBatchNorm(nn.BatchNorm):
+    """`nn.BatchNorm` whose statistics are those of the whole batch along `axis_name`.
+
+    It has the same arguments and variables, and the same automatic name. Devices may have unequal
+    numbers of real examples, or none, as `mask` says. The variance is centred before it is
+    squared, in float32 at least, whatever `use_fast_variance` and `force_float32_reductions` are.
+
+    The forward pass has one all-reduce, of three numbers for each channel and device. The backward
+    pass has one, of two numbers for each channel. A remat policy can keep the statistics by the
+    name "batch_statistics".
+
+    Attributes:
+        unbiased_running_var: Whether the running variance gets the factor n / (n − 1). With
+            `momentum=0.9`, that is PyTorch's convention.
+    """
+
+    unbiased_running_var: bool = False
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, use_running_average: bool | None = None, *, mask: Any = None
+    ) -> jax.Array:
+        return _batch_norm(self, self.axis_name, x, use_running_average, mask=mask)
+
+
+# Flax names an unnamed layer after its class. So existing checkpoints fit: they have BatchNorm_0.
+SyncBatchNorm.__name__ = "BatchNorm"
+
+
+def convert_model(model: _M, axis_name: Any) -> _M:
+    """Returns `model` with every BatchNorm inside it synchronized over `axis_name`.
+
+    The result is an instance of a subclass, and takes the same variables. `model` is unchanged.
+    """
+    originals = [inspect.unwrap(kind.__call__) for kind in (nn.BatchNorm, SyncBatchNorm)]
+
+    def intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        if inspect.unwrap(context.orig_method.func) in originals:
+            return _batch_norm(context.module, axis_name, *args, **kwargs)
+        return proceed(*args, **kwargs)
+
+    def synchronized(method: Callable[..., Any]) -> Callable[..., Any]:
+        @nn.nowrap
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with nn.intercept_methods(intercept):
+                return method(*args, **kwargs)
+
+        return call
+
+    kind = type(model)
+    methods = {
+        name: synchronized(method)
+        for name, method in inspect.getmembers(kind, inspect.isfunction)
+        if name in ("apply", "__call__")
+        or (hasattr(method, "method_handler_wrapped") and not hasattr(nn.Module, name))
+    }
+    fields = [f.name for f in dataclasses.fields(model) if f.init and f.name != "parent"]
+    converted: _M = type(kind.__name__, (kind,), methods)(**{k: getattr(model, k) for k in fields})
+    return converted
+
+
+def _batch_norm(
+    layer: nn.BatchNorm,
+    axis_name: Any,
+    x: jax.Array,
+    use_running_average: bool | None = None,
+    *,
+    mask: Any = None,
+) -> jax.Array:
+    features = sorted({axis % x.ndim for axis in jax.tree.leaves(layer.axis)})
+    shape = [x.shape[axis] for axis in features]
+    spread_out = [size if axis in features else 1 for axis, size in enumerate(x.shape)]
+    running = [
+        layer.variable("batch_stats", name, make, shape, jnp.float32)
+        for name, make in (("mean", jnp.zeros), ("var", jnp.ones))
+    ]
+    scale = (
+        layer.param("scale", layer.scale_init, shape, layer.param_dtype)
+        if layer.use_scale
+        else None
+    )
+    bias = (
+        layer.param("bias", layer.bias_init, shape, layer.param_dtype) if layer.use_bias else None
+    )
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+    if nn.merge_param("use_running_average", layer.use_running_average, use_running_average):
+        mean, var = (kept.value.reshape(spread_out) for kept in running)
+    else:
+        axes = tuple(axis for axis in range(x.ndim) if axis not in features)
+        devices = _Devices(None if layer.is_initializing() else axis_name, layer.axis_index_groups)
+        count, mean, var = _moments(axes, devices, wide, mask)
+        if not layer.is_initializing():
+            unbiased = getattr(layer, "unbiased_running_var", False)
+            factor = count / jnp.maximum(count - 1, 1) if unbiased else 1
+            for kept, new in zip(running, (mean, var * factor), strict=True):
+                moved = layer.momentum * kept.value + (1 - layer.momentum) * new.reshape(shape)
+                kept.value = jnp.where(count.reshape(shape) > 0, moved, kept.value)
+        # Under `check_vma`, this is where they start to vary: both at once, for one all-reduce.
+        mean, var = jnp.stack([mean, var]) + jnp.zeros_like(wide, shape=())
+
+    gain = lax.rsqrt(var + layer.epsilon)
+    y = (wide - mean) * (gain if scale is None else gain * scale.reshape(spread_out))
+    y = y if bias is None else y + bias.reshape(spread_out)
+    return y.astype(nn.dtypes.canonicalize_dtype(x, scale, bias, dtype=layer.dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Devices:
+    axis_name: Any
+    groups: Any
+
+    def total(self, x: jax.Array) -> jax.Array:
+        if self.axis_name is None:
+            return x
+        return lax.psum(x, self.axis_name, axis_index_groups=self.groups)
+
+    def rows(self, x: jax.Array) -> jax.Array:
+        """Returns each device's `x`. Unlike a gather's, JAX knows a sum to be the same on all."""
+        if self.axis_name is None:
+            return x[None]
+        own = jnp.arange(lax.axis_size(self.axis_name)) == lax.axis_index(self.axis_name)
+        return self.total(jnp.where(own.reshape(-1, *[1] * x.ndim), x, 0))
+
+
+def _sum(x: jax.Array, axes: tuple[int, ...], mask: Any) -> jax.Array:
+    return (x if mask is None else jnp.where(mask, x, 0)).sum(axes, keepdims=True)
+
+
+def _combined_moments(
+    axes: tuple[int, ...], devices: _Devices, x: jax.Array, mask: Any
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the count, mean and variance, from each device's own by Chan's formula."""
+    total = _sum(x, axes, mask)
+    if mask is None:
+        count = jnp.full_like(total, math.prod(x.shape[axis] for axis in axes))
+    else:
+        count = _sum(jnp.ones_like(x), axes, mask)
+    mean = total / jnp.maximum(count, 1)
+    own = jnp.stack([count, mean, _sum(jnp.square(x - mean), axes, mask)])
+    counts, means, squares = devices.rows(own).swapaxes(0, 1)
+    count = counts.sum(0)
+    mean = (counts * means).sum(0) / jnp.maximum(count, 1)
+    var = (squares + counts * jnp.square(means - mean)).sum(0) / jnp.maximum(count, 1)
+    count, mean, var = checkpoint_name(jnp.stack([count, mean, var]), "batch_statistics")
+    return count, mean, var
+
+
+_moments = jax.custom_jvp(_combined_moments, nondiff_argnums=(0, 1))
+
+
+@_moments.defjvp
+def _moments_jvp(axes: tuple[int, ...], devices: _Devices, primals: Any, tangents: Any) -> Any:
+    """Needs only the global statistics, and not every device's."""
+    (x, mask), (dx, _) = primals, tangents
+    count, mean, var = _combined_moments(axes, devices, x, mask)
+    centred = x - mean if mask is None else jnp.where(mask, x - mean, 0)
+    sums = jnp.stack([_sum(dx, axes, mask), 2 * _sum(centred * dx, axes, mask)])
+    d_mean, d_var = devices.total(sums) / jnp.maximum(count, 1)
+    return (count, mean, var), (jnp.zeros_like(count), d_mean, d_var)

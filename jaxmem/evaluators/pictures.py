@@ -1,0 +1,33 @@
+"""Grids of pictures in the workdir."""
+
+import io
+import os
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from etils import epath
+from PIL import Image
+
+from jaxmem.evaluators.base import Model
+
+_GAP = 2
+_LEAST_SIDE = 64
+
+
+def write_grid(model: Model, name: str, rows: Sequence[Sequence[np.ndarray]]) -> None:
+    """Writes uint8 RGB pictures of one size to `pictures/NAME-STEP.png`, from the first host.
+
+    Without a workdir, that folder is in the current one.
+    """
+    if jax.process_index():
+        return
+    pictures = np.asarray(rows)
+    zoom = -(-_LEAST_SIDE // max(pictures.shape[2:4]))
+    pictures = pictures.repeat(zoom, axis=2).repeat(zoom, axis=3)
+    gap = [(0, 0), (0, 0), (0, _GAP), (0, _GAP), (0, 0)]
+    grid = np.vstack([np.hstack(row) for row in np.pad(pictures, gap, constant_values=255)])
+    png, folder = io.BytesIO(), epath.Path(model.workdir or os.getcwd()) / "pictures"
+    Image.fromarray(grid[:-_GAP, :-_GAP]).save(png, "PNG")
+    folder.mkdir(exist_ok=True)
+    (folder / f"{name.replace('/', '_')}-{model.step:07}.png").write_bytes(png.getvalue())

@@ -1,0 +1,92 @@
+"""Writes a distilled model as a folder that diffusers loads."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxmem import tower_keys, trees
+from jaxmem.config.load import plain
+from jaxmem.diffusion import Diffusion
+from jaxmem.models.layers import Compute
+from jaxmem.trainer import Variables
+from jaxmem.weights import hf_export, hf_towers, hub, names, pipelines, preprocessing
+
+
+def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
+    """Writes the EMA student in float32, with the text encoder, tokenizer, scheduler and VAE."""
+    model, networks = plain(config.model), Diffusion(config.model, Compute())
+    unet, (height, width, channels) = networks.student, networks.latent_shape
+
+    def part(name: str, settings: dict[str, Any], stem: str, links: Any, tree: trees.Tree) -> None:
+        (folder / name).mkdir()
+        hub.write_json(folder / name / "config.json", settings)
+        arrays = {k: np.asarray(x, np.float32) for k, x in trees.flatten(tree).items()}
+        hub.write_tensors(folder / name / f"{stem}.safetensors", names.write(links, arrays))
+
+    sizes = zip(tower_keys.SIZE_KEYS, tower_keys.sizes(config.model, "text"), strict=True)
+    text = model["text"] | dict(sizes)
+    (folder / "tokenizer").mkdir()
+    pp = preprocessing.for_inference(plain(config))
+    settings = hf_export.write_tokenizer(pp, folder / "tokenizer")
+    settings |= hf_export.tower_config(text, hf_towers.TEXT_KEYS, clip=True)
+    settings |= dict(model_type="clip_text_model", architectures=["CLIPTextModel"])
+    links = hf_towers.text_links(text, "", "text_model.")
+    part("text_encoder", settings, "model", links, variables.frozen["text"])
+
+    settings = _theirs(model["unet"] | dict(widths=unet.stages), pipelines.UNET_KEYS)
+    settings |= pipelines.block_types(len(unet.stages), len(unet.widths) - 1) | dict(
+        _class_name="UNet2DConditionModel",
+        cross_attention_dim=text["width"],
+        in_channels=channels,
+        out_channels=channels,
+        layers_per_block=unet.units,
+        mid_block_type="UNetMidBlock2DCrossAttn" if unet.has_middle else None,
+        sample_size=height if height == width else [height, width],
+    )
+    ema = variables.state["ema"]
+    part("unet", settings, pipelines.STEM, pipelines.links(trees.flatten(ema)), ema)
+
+    (folder / "scheduler").mkdir()
+    settings = _theirs(model["noise"], pipelines.NOISE_KEYS) | dict(
+        _class_name="DDIMScheduler",
+        beta_schedule="scaled_linear",
+        clip_sample=not networks.has_vae,
+        set_alpha_to_one=False,
+        steps_offset=1,
+    )
+    hub.write_json(folder / "scheduler" / "scheduler_config.json", settings)
+
+    if not networks.has_vae:
+        logging.getLogger(__name__).warning(
+            "A model without a VAE makes no StableDiffusionPipeline. Load its parts by subfolder."
+        )
+        return
+    stages, vae = len(model["vae"]["widths"]), variables.frozen["vae"]
+    settings = _theirs(model["vae"], pipelines.VAE_KEYS) | dict(
+        _class_name="AutoencoderKL",
+        down_block_types=["DownEncoderBlock2D"] * stages,
+        up_block_types=["UpDecoderBlock2D"] * stages,
+        sample_size=max(networks.resolution),
+    )
+    part("vae", settings, pipelines.STEM, pipelines.vae_links(vae), vae)
+    tokenizer = hub.Repo(str(folder / "tokenizer")).json("tokenizer_config.json")["tokenizer_class"]
+    index = dict(
+        _class_name="StableDiffusionPipeline",
+        feature_extractor=[None, None],
+        requires_safety_checker=False,
+        safety_checker=[None, None],
+        scheduler=["diffusers", "DDIMScheduler"],
+        text_encoder=["transformers", "CLIPTextModel"],
+        tokenizer=["transformers", tokenizer],
+        unet=["diffusers", "UNet2DConditionModel"],
+        vae=["diffusers", "AutoencoderKL"],
+    )
+    hub.write_json(folder / "model_index.json", index)
+
+
+def _theirs(values: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
+    return {theirs: values[ours] for ours, (theirs, _) in keys.items()}

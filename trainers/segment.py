@@ -1,0 +1,110 @@
+"""DeepLabv3: cross-entropy over the labelled pixels of the global batch, with BatchNorm."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from jaxmem import tower_keys
+from jaxmem.config.defaults import Number, choice
+from jaxmem.config.values import checked
+from jaxmem.data.ops_mask import IGNORED
+from jaxmem.errors import UserError
+from jaxmem.models.deeplab import NORMS, DeepLab, Head, Mode, ResNet
+from jaxmem.models.layers import init_at_once, recomputed
+from jaxmem.trainer import Batch, Context, Loss, Mean, Trainer, Variables
+from jaxmem.weights import resnet
+
+KEYS = {
+    "model": {
+        "num_classes": Number(21, low=2, high=IGNORED + 1),
+        "norm": choice(*NORMS),
+        "image": {"res": None},
+        "backbone": {
+            "depths": (3, 4, 23, 3),
+            "width": Number(64, low=1),
+            "output_stride": Number(8, low=4),
+        },
+        "head": {
+            "width": Number(256, low=1),
+            "rates": (12, 24, 36),
+            "dropout": Number(0.5, high=1),
+        },
+    }
+}
+
+
+def _network(config: ConfigDict, ctx: Context) -> DeepLab:
+    model = config.model
+    mode = Mode(tower_keys.compute(config), model.norm, ctx.axis_name, ctx.keys is not None)
+    return DeepLab(ResNet(mode, **model.backbone), Head(mode, model.num_classes, **model.head))
+
+
+def _upsampled(logits: jax.Array, sides: tuple[int, int]) -> jax.Array:
+    shape = len(logits), *sides, logits.shape[-1]
+    return jax.image.resize(logits.astype(jnp.float32), shape, "bilinear", antialias=False)
+
+
+def build(config: ConfigDict) -> Trainer:
+    model, sides = config.model, tower_keys.resolution(config.model, 513)
+    for key, sizes in ("backbone.depths", model.backbone.depths), ("head.rates", model.head.rates):
+        for size in sizes:
+            checked(f"model.{key}", size, Number(1, low=1))
+    if (stride := model.backbone.output_stride) not in (4, 8, 16, 32):
+        raise UserError(f"model.backbone.output_stride is 4, 8, 16 or 32, not {stride}.")
+
+    def init(key: jax.Array) -> Variables:
+        image = jnp.zeros((1, *sides, 3))
+        variables = init_at_once(_network(config, Context()), key, image, variance=1)
+        return Variables(variables["params"], variables["batch_stats"], frozen={})
+
+    def forward(variables: Variables, batch: Batch, ctx: Context) -> Any:
+        """Returns the logits, and the new running statistics."""
+        return _network(config, ctx).apply(
+            {"params": variables.params, "batch_stats": variables.state},
+            batch["image"].astype(config.dtype),
+            ctx.keys,
+            mutable="batch_stats",
+        )
+
+    @recomputed
+    def scores(logits: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the summed cross-entropy, and the number of right pixels."""
+        logits = _upsampled(logits, sides)
+        right = mask[..., None] == jnp.arange(model.num_classes)  # No class for ignored pixels.
+        return -jnp.where(right, jax.nn.log_softmax(logits), 0).sum(), (
+            logits.argmax(-1) == mask
+        ).sum()
+
+    def loss(variables: Variables, outputs: Any, batch: Batch, ctx: Context) -> Loss:
+        logits, updates = outputs
+        (entropy, right), valid = scores(logits, batch["mask"]), (batch["mask"] != IGNORED).sum()
+        metrics = {"pixel_accuracy": Mean(right, valid)}
+        return Loss(Mean(entropy, valid), metrics, state=updates["batch_stats"])
+
+    def check_batch(batch: Batch) -> None:
+        highest = batch["mask"].max(where=batch["mask"] != IGNORED, initial=0)
+        if highest >= model.num_classes:
+            raise UserError(
+                f"A mask has the label {highest}, but model.num_classes is {model.num_classes}. "
+                f"With decode_mask({model.num_classes}) in input.pp, its file is named."
+            )
+
+    def classes(variables: Variables, batch: Batch, ctx: Context) -> jax.Array:
+        logits, _ = forward(variables, batch, ctx)
+        return _upsampled(logits, batch["image"].shape[1:3]).argmax(-1).astype(jnp.uint8)
+
+    return Trainer(
+        example={
+            "image": jax.ShapeDtypeStruct((*sides, 3), jnp.uint8),
+            "mask": jax.ShapeDtypeStruct(sides, jnp.uint8),
+        },
+        init=init,
+        forward=forward,
+        loss=loss,
+        batch_statistics=True,
+        load_pretrained=resnet.load,
+        check_batch=check_batch,
+        predict={"mask": classes},
+    )
