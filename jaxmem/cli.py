@@ -4,12 +4,14 @@ import argparse
 import logging
 import shlex
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from jaxmem.errors import UserError, unknown
+from jaxmem.errors import RunFailed, UserError, unknown
 
 _PREFIX = "--config."
+_on_failure: list[Callable[[int], None]] = []
 
 
 class Parser(argparse.ArgumentParser):
@@ -101,11 +103,21 @@ def run(main: Callable[[], int]) -> NoReturn:
     logger.propagate = False
     try:
         sys.exit(main())
-    except UserError as error:
+    except (UserError, RunFailed) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except FloatingPointError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+        status = 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
-        sys.exit(130)
+        status = 130
+    except Exception:
+        if not _on_failure:
+            raise
+        traceback.print_exc()
+        status = 1
+    for leave in _on_failure:
+        leave(status)
+    sys.exit(status)
+
+
+def on_failure(leave: Callable[[int], None]) -> None:
+    """Has `run` call `leave` with the exit status of a command that fails."""
+    _on_failure.append(leave)

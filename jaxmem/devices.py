@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from jaxmem.errors import UserError
@@ -42,7 +43,7 @@ def start(fake_devices: int | None = None, without_accelerator: int = 0) -> list
     """Returns the devices to run on. Call it before anything else uses a device.
 
     Args:
-        fake_devices: Use this many CPU devices, whatever hardware there is.
+        fake_devices: Use this many CPU devices in each process, whatever hardware there is.
         without_accelerator: How many CPU devices to use if there is nothing else.
     """
     import jax
@@ -57,13 +58,31 @@ def start(fake_devices: int | None = None, without_accelerator: int = 0) -> list
             jax.config.update("jax_num_cpu_devices", count)
     with muted() if jax.config.values["jax_platforms"] == "cpu" else contextlib.nullcontext():
         devices = jax.devices()
+    if jax.process_index():
+        logging.getLogger("jaxmem").setLevel(logging.WARNING)  # Progress is the leader's to tell.
     if devices[0].platform != "cpu" or not count:
         return devices
+    count *= jax.process_count()
     if not fake_devices:
         logging.getLogger(__name__).info(
             "No accelerator found: using %d fake CPU devices.", len(devices[:count])
         )
     return devices[:count]
+
+
+def cache_compiles() -> None:
+    """Keeps compiled programs on disk, unless JAX's own settings say where, or say not to."""
+    import jax
+
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        with contextlib.suppress(OSError):  # Without one, a run only starts more slowly.
+            (folder := cache_folder() / "programs").mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+def cache_folder() -> Path:
+    """Returns where jaxmem keeps what it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxmem"
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The error that stands for a user's mistake, and help with wording it."""
+"""The errors that commands print without a traceback, and help with wording them."""
 
 import difflib
 import traceback
@@ -7,6 +7,10 @@ from collections.abc import Iterable
 
 class UserError(ValueError):
     """A bad flag, config, path or data. Commands print it and exit with status 2."""
+
+
+class RunFailed(RuntimeError):
+    """A run that cannot go on, though its checkpoints are whole. Commands exit with status 1."""
 
 
 def unknown(what: str, given: object, valid: Iterable[object]) -> UserError:

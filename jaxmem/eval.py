@@ -6,12 +6,16 @@ python -m jaxmem.eval --config configs/siglip_digits.py --workdir runs/mine
 import json
 from collections.abc import Sequence
 
-from jaxmem import cli, devices
+from jaxmem import cli, devices, hosts
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.Parser("eval", __doc__)
     parser.add_argument("--workdir", metavar="DIR", help="the folder of a training run")
+    parser.add_argument(
+        "--fake_devices", type=cli.positive, metavar="N", help="run on N CPU devices"
+    )
+    hosts.add_flags(parser)
     args = parser.parse(argv)
 
     devices.import_jax()
@@ -19,7 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     from jaxmem.engine.evaluation import evaluate
 
     config = load_config(args.config, args.overrides)
-    print(json.dumps(evaluate(config, devices.start(), args.workdir), indent=2))
+    hosts.join(args)
+    devices.cache_compiles()
+    metrics = evaluate(config, devices.start(args.fake_devices), args.workdir)
+    if hosts.leads():
+        print(json.dumps(metrics, indent=2))
     return 0
 
 

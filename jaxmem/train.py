@@ -5,7 +5,7 @@ python -m jaxmem.train --config configs/siglip_digits.py --config.loss.collectiv
 
 from collections.abc import Sequence
 
-from jaxmem import cli, devices
+from jaxmem import cli, devices, hosts
 from jaxmem.errors import UserError
 
 
@@ -24,6 +24,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--change_config", action="store_true", help="resume even if the config alters the run"
     )
+    parser.add_argument(
+        "--profile",
+        type=cli.positive,
+        default=0,
+        metavar="N",
+        help="trace N steps into the workdir",
+    )
+    hosts.add_flags(parser)
     args = parser.parse(argv)
     devices.set_mem_fraction(args.mem_fraction)
 
@@ -33,17 +41,30 @@ def main(argv: Sequence[str] | None = None) -> int:
     from jaxmem.engine.memory import DoesNotFit
 
     config = load_config(args.config, args.overrides)
+    hosts.join(args)
+    devices.cache_compiles()
     local = devices.start(args.fake_devices, config.fake_devices)
+    if not args.workdir and len(hosts.everyone(0)) > 1:
+        raise UserError("Several processes need a --workdir that all of them see.")
     path = args.workdir or workdir.fresh_name(args.config)
     try:
-        print(loop.train(config, local, path, force=args.force, change_config=args.change_config))
+        summary = loop.train(
+            config,
+            local,
+            path,
+            force=args.force,
+            change_config=args.change_config,
+            profile=args.profile,
+        )
     except DoesNotFit as error:
         target = [f"--target=cpu:{len(local)}"] if local[0].platform == "cpu" else []
         command = cli.command_line(
             "plan", args.config, args.overrides, args.mem_fraction, *target, "--fit"
         )
         raise UserError(f"{error}\nTo find settings that fit, run:\n  {command}") from error
-    return 0
+    if hosts.leads():
+        print(summary)
+    return summary.signal and 128 + summary.signal
 
 
 if __name__ == "__main__":

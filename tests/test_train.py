@@ -100,8 +100,7 @@ def test_divergence_stops_the_run_and_saves_nothing(tmp_path, command):
     overrides = {"lr": 1e38, "schedule": {}}
     status, _, err = command("--config", TOY, *flags(overrides), "--workdir", "run")
     assert status == 1
-    assert "not finite" in err
-    assert read_metrics(tmp_path / "run")[-1]["training_loss"] is None
+    assert "not finite at step 2" in err
     assert not list((tmp_path / "run" / "checkpoints").iterdir())
 
 

@@ -43,7 +43,7 @@ def save_run(folder, config, variables):
     write_config(workdir, config)
     checkpoints = Checkpoints(workdir)
     checkpoints.save(3, TrainState(variables, {}))
-    checkpoints.close()
+    checkpoints.wait()
     return str(folder)
 
 

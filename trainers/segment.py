@@ -11,7 +11,7 @@ from jaxmem.config.defaults import Number, choice
 from jaxmem.config.values import checked
 from jaxmem.data.ops_mask import IGNORED
 from jaxmem.errors import UserError
-from jaxmem.models.deeplab import NORMS, DeepLab, Head, Mode, ResNet
+from jaxmem.models.deeplab import NORMS, DeepLab, Head, Mode, ResNet, upsampled
 from jaxmem.models.layers import init_at_once, recomputed
 from jaxmem.trainer import Batch, Context, Loss, Mean, Trainer, Variables
 from jaxmem.weights import resnet
@@ -41,11 +41,6 @@ def _network(config: ConfigDict, ctx: Context) -> DeepLab:
     return DeepLab(ResNet(mode, **model.backbone), Head(mode, model.num_classes, **model.head))
 
 
-def _upsampled(logits: jax.Array, sides: tuple[int, int]) -> jax.Array:
-    shape = len(logits), *sides, logits.shape[-1]
-    return jax.image.resize(logits.astype(jnp.float32), shape, "bilinear", antialias=False)
-
-
 def build(config: ConfigDict) -> Trainer:
     model, sides = config.model, tower_keys.resolution(config.model, 513)
     for key, sizes in ("backbone.depths", model.backbone.depths), ("head.rates", model.head.rates):
@@ -56,7 +51,7 @@ def build(config: ConfigDict) -> Trainer:
 
     def init(key: jax.Array) -> Variables:
         image = jnp.zeros((1, *sides, 3))
-        variables = init_at_once(_network(config, Context()), key, image, variance=1)
+        variables = init_at_once(_network(config, Context()), key, image, variance=1.0)
         return Variables(variables["params"], variables["batch_stats"], frozen={})
 
     def forward(variables: Variables, batch: Batch, ctx: Context) -> Any:
@@ -71,11 +66,10 @@ def build(config: ConfigDict) -> Trainer:
     @recomputed
     def scores(logits: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the summed cross-entropy, and the number of right pixels."""
-        logits = _upsampled(logits, sides)
-        right = mask[..., None] == jnp.arange(model.num_classes)  # No class for ignored pixels.
-        return -jnp.where(right, jax.nn.log_softmax(logits), 0).sum(), (
-            logits.argmax(-1) == mask
-        ).sum()
+        logits = upsampled(logits, sides)
+        true = mask[:, None] == jnp.arange(model.num_classes)[:, None, None]  # None if ignored.
+        entropy = -jnp.where(true, jax.nn.log_softmax(logits, axis=1), 0).sum()
+        return entropy, (logits.argmax(1) == mask).sum()
 
     def loss(variables: Variables, outputs: Any, batch: Batch, ctx: Context) -> Loss:
         logits, updates = outputs
@@ -93,7 +87,7 @@ def build(config: ConfigDict) -> Trainer:
 
     def classes(variables: Variables, batch: Batch, ctx: Context) -> jax.Array:
         logits, _ = forward(variables, batch, ctx)
-        return _upsampled(logits, batch["image"].shape[1:3]).argmax(-1).astype(jnp.uint8)
+        return upsampled(logits, batch["image"].shape[1:3]).argmax(1).astype(jnp.uint8)
 
     return Trainer(
         example={

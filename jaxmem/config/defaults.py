@@ -63,6 +63,9 @@ ENGINE_KEYS: dict[str, Any] = {
     },
     "fake_devices": Number(0),
     "prefetch_to_device": Number(1),
+    "ckpt_minutes": Number(0.0),
+    "ckpt_keep_last": Number(2, low=1),
+    "skip_nonfinite": Number(0),
     "model_init": None,
     "input": {
         "batch_size": Number(128, low=1),

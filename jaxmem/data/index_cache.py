@@ -20,6 +20,7 @@ from typing import IO, Any
 import numpy as np
 
 from jaxmem.data.files import File
+from jaxmem.devices import cache_folder
 from jaxmem.errors import UserError
 
 Index = dict[str, np.ndarray]
@@ -92,9 +93,8 @@ def _decompress(file: File, out: IO[bytes]) -> None:
 
 
 def _entry(file: File, maker: Callable[..., object], options: tuple[Hashable, ...]) -> Path:
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     key = ascii((_FORMAT, file, maker.__module__, maker.__name__, options))
-    return root / "jaxmem" / "data" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    return cache_folder() / "data" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
 def _write(path: Path, write: Callable[[IO[bytes]], object]) -> None:

@@ -2,48 +2,48 @@
 
 import contextlib
 import dataclasses
+import errno
 import logging
-import math
-import sys
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import tqdm
 from ml_collections import ConfigDict
 
-from jaxmem import units
+from jaxmem import hosts, units
 from jaxmem.config.durations import Timescale
 from jaxmem.config.load import plain
 from jaxmem.data.sources import open_source
-from jaxmem.engine import memory
+from jaxmem.engine import finite, memory, resuming
 from jaxmem.engine import workdir as workdirs
 from jaxmem.engine.checkpoint import Checkpoints
 from jaxmem.engine.evaluation import Evaluation
 from jaxmem.engine.inputs import Inputs
+from jaxmem.engine.interrupts import Interrupts
 from jaxmem.engine.metrics import MetricWriter
+from jaxmem.engine.progress import Profile, Progress
 from jaxmem.engine.step import Step
-from jaxmem.errors import UserError
+from jaxmem.errors import RunFailed
 
 _log = logging.getLogger(__name__)
-_FREE_ON_RESUME = (
-    r"(memory|evals)\..*|loss\.(collective|backward|tile)|input\.(workers|max_skipped)"
-    r"|spmd|fake_devices|prefetch_to_device|(total|ckpt|keep_ckpt|log_training)_.*"
-)
-"""The keys that change only a run's cost, its reports or its length."""
+_EVALUATED = "eval/seconds"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """How a run ended."""
+    """How a run ended. `signal` is the one that stopped it early, or 0."""
 
     workdir: str
     steps: int
     metrics: dict[str, float]
     peak_bytes: int
+    signal: int = 0
 
     def __str__(self) -> str:
+        if self.signal:
+            return f"Saved step {self.steps:,} and stopped. To go on, give --workdir {self.workdir}"
         shown = {
             k: x for k, x in self.metrics.items() if k == "training_loss" or k.startswith("z/")
         }
@@ -63,109 +63,143 @@ def train(
     *,
     force: bool = False,
     change_config: bool = False,
+    profile: int = 0,
 ) -> Summary:
     """Trains to the end, from the newest checkpoint in the workdir `path` if there is one.
 
-    Without `force`, a step that is planned not to fit raises `DoesNotFit` before any is run.
-    Without `change_config`, a resume must have the config that the run began with.
+    Args:
+        config: The run.
+        devices: Those of all hosts, which call this together.
+        path: The workdir.
+        force: Whether to try a step that is planned not to fit, or to raise `DoesNotFit`.
+        change_config: Whether a resume may alter the run.
+        profile: The number of steps to trace.
     """
-    step = Step(config, devices)
-    source = open_source(plain(config.input.data))
-    if step.rescaled:
-        _log.info(
-            "Rescaled from a batch of %d:\n  %s",
-            config.reference_batch_size,
-            "\n  ".join(step.rescaled),
+    try:
+        with contextlib.ExitStack() as stack:
+            run = _Run(config, devices, path, change_config, stack)
+            run.load(force)
+            done, signal = run.steps(profile)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise RunFailed(
+            f"Cannot write in {path}: {error.strerror}. The checkpoints there are whole. Make "
+            "room, and the same command goes on from the newest."
+        ) from error
+    return Summary(path, done, run.writer.latest, run.peak, signal)
+
+
+class _Run:
+    """Building one notices every mistake that needs no compile."""
+
+    def __init__(
+        self,
+        config: ConfigDict,
+        devices: Sequence[Any],
+        path: str,
+        change_config: bool,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self.config, self.stack, self.step = config, stack, Step(config, devices)
+        self.source = open_source(plain(config.input.data))
+        if changes := "\n  ".join(self.step.rescaled):
+            _log.info("Rescaled from a batch of %d:\n  %s", config.reference_batch_size, changes)
+        self.scale = Timescale.of(self.step.config, len(self.source))
+        self.total, self.rates = self.scale.total_steps, self.step.optimizer.rates(self.scale)
+        self.periods = {
+            name: self.scale.steps(config, name, default)
+            for name, default in (("log_training", 50), ("ckpt", 1000), ("keep_ckpt", 0))
+        }
+        self.workdir = stack.enter_context(workdirs.prepare(path))
+        self.checkpoints = Checkpoints(
+            self.workdir, config.ckpt_keep_last, self.periods["keep_ckpt"]
         )
-    scale = Timescale.of(step.config, len(source))
-    total, rates = scale.total_steps, step.optimizer.rates(scale)
-    log_steps = scale.steps(config, "log_training", 50)
-    ckpt_steps, keep_steps = scale.steps(config, "ckpt", 1000), scale.steps(config, "keep_ckpt")
+        stack.push(self._finish_saving)
+        self.start = self.checkpoints.latest
+        if self.start:
+            self.checkpoints.check(self.step.state)
+            resuming.check_config(self.workdir, config, change_config)
+        self.loading = stack.enter_context(contextlib.ExitStack())
+        self.inputs = Inputs(self.step, self.source, self.start, self.loading)
+        self.evaluation = Evaluation(self.step, self.workdir)
+        self.eval_periods = self.evaluation.periods(self.scale)
+        _log.info("Workdir: %s%s", path, f", resuming from step {self.start}" if self.start else "")
 
-    with contextlib.ExitStack() as stack:
-        workdir = stack.enter_context(workdirs.prepare(path))
-        checkpoints = Checkpoints(workdir, keep_steps)
-        stack.callback(checkpoints.close)
-        start = checkpoints.latest
-        inputs = Inputs(step, source, start, stack)
-        evaluation = Evaluation(step, workdir)
-        eval_steps = evaluation.periods(scale)
-        if start:
-            checkpoints.check(step.state)
-            changed = workdirs.differences(workdir, config, _FREE_ON_RESUME)
-            if changed and not change_config:
-                raise UserError(
-                    f"The run in {path} has another config. Give a new --workdir, or "
-                    f"--change_config to go on with these changes:{changed}"
-                )
-        pretrained = None if start else step.pretrained()
-        _log.info("Workdir: %s%s", path, f", resuming from step {start}" if start else "")
-        run, peak = memory.compile_if_it_fits(step, force)
-        state = checkpoints.restore(step.state) if start else step.init(pretrained)
-        del pretrained
+    def _finish_saving(self, kind: Any, *_: Any) -> None:
+        if kind is None or not self.step.mesh.is_multi_process:  # Else it may wait for the dead.
+            self.checkpoints.wait()
 
-        if start < total:
-            workdirs.write_config(workdir, config)
+    def load(self, force: bool) -> None:
+        """Compiles the step, and puts the state on the devices."""
+        pretrained = None if self.start else self.step.pretrained()
+        self.compiled, self.peak = memory.compile_if_it_fits(self.step, force)
+        if self.start:
+            start, self.state = self.checkpoints.restore(self.step.state)
+            if start != self.start:
+                self.loading.close()
+                self.start, self.inputs = start, Inputs(self.step, self.source, start, self.loading)
         else:
-            _log.warning("The run is at step %d already, so nothing is left to train.", start)
-        writer = stack.enter_context(contextlib.closing(MetricWriter(workdir, start)))
-        progress = stack.enter_context(contextlib.closing(_Progress(step, start, total)))
-        for done in range(start + 1, total + 1):
-            controls = step.controls(done - 1, total, rates(done - 1))
-            state, metrics = run(state, inputs.next(), controls)
-            inputs.used_by(metrics)
+            self.state = self.step.init(pretrained)
+        if self.start >= self.total:
+            _log.warning("The run is at step %d already, so nothing is left to train.", self.start)
+        elif hosts.leads():
+            if self.start:
+                resuming.report_new_length(self.workdir, self.step, self.scale, self.start)
+            workdirs.write_config(self.workdir, self.config)
+        self.writer = self._closing(MetricWriter(self.workdir, self.start))
+        if self.start and not hosts.everyone(_EVALUATED in self.writer.last_line)[0][0]:
+            self._evaluate(self.start)  # The run was stopped between saving and evaluating.
+
+    def steps(self, profiled: int) -> tuple[int, int]:
+        """Returns the step that it reached, and the signal that stopped it there."""
+        step, done, signal = self.step, self.start, 0
+        watch = finite.Watch(self.config.skip_nonfinite, self.writer.latest.get("skipped_steps", 0))
+        interrupts = Interrupts(step.mesh, self.config.ckpt_minutes)
+        self.stack.enter_context(interrupts.listening())
+        progress = self._closing(Progress(step, done, self.total))
+        profile = self._closing(Profile(self.workdir, done, self.total, profiled))
+        while done < self.total and not signal:
+            profile.between_steps(done, self.state)
+            controls = step.controls(done, self.total, self.rates(done))
+            self.state, metrics = self.compiled(self.state, self.inputs.next(), controls)
+            done += 1
+            self.inputs.used_by(metrics)
+            watch.note(done, metrics)
             progress.advance()
 
-            save = _due(done, ckpt_steps, total) or _due(done, keep_steps, total)
-            evals = [name for name, period in eval_steps.items() if _due(done, period, total)]
-            if not (save or evals or done == 1 or _due(done, log_steps, total)):
+            signal, overdue = interrupts.poll()
+            due = self._due(done, self.periods)
+            save = signal or overdue or {"ckpt", "keep_ckpt"} & {*due}
+            if not (save or due or done == 1 or self._due(done, self.eval_periods)):
                 continue
+            watch.check()
             record = {name: float(x) for name, x in jax.device_get(metrics).items()}
             record["learning_rate"] = step.optimizer.learning_rate(controls.rates)
             record |= progress.report(done, record["training_loss"]) | memory.in_use(step)
-            record |= inputs.report()
-            writer.write(done, record)
-            if not math.isfinite(record["training_loss"] + record["l2_grads"]):
-                raise FloatingPointError(
-                    f"The loss or its gradient is not finite at step {done}. No checkpoint holds "
-                    "these weights. Lower lr, lengthen the warm-up or set grad_clip_norm."
-                )
+            self.writer.write(
+                done, record | self.inputs.report() | {"skipped_steps": watch.skipped}
+            )
+            self.checkpoints.poll()
             # After the log line, which a resume from here would not write again, and before the
             # evaluators, whose failure must not cost any training.
             if save:
-                checkpoints.save(done, state)
-            writer.amend(done, evaluation.run(state.variables, done, evals))
+                self.checkpoints.save(done, self.state)
+                interrupts.saved()
+            if not signal:
+                self._evaluate(done)
             progress.restart(done)
-    return Summary(path, max(start, total), writer.latest, peak)
+        self.checkpoints.wait()  # While a signal still cannot cut it short.
+        return done, signal
 
+    def _evaluate(self, done: int) -> None:
+        if names := self._due(done, self.eval_periods):
+            began = time.perf_counter()
+            metrics = self.evaluation.run(self.state.variables, done, names)
+            self.writer.amend(done, metrics | {_EVALUATED: time.perf_counter() - began})
 
-def _due(done: int, period: int, total: int) -> bool:
-    return done == total or (period > 0 and done % period == 0)
+    def _due(self, done: int, periods: dict[str, int]) -> list[str]:
+        return [name for name, n in periods.items() if done == self.total or (n and not done % n)]
 
-
-class _Progress:
-    """The progress bar, and throughput without the pauses for evaluation and saving."""
-
-    def __init__(self, step: Step, start: int, total: int) -> None:
-        self._batch, self._devices = step.config.input.batch_size, step.mesh.size
-        self._bar = tqdm.tqdm(
-            initial=min(start, total),
-            total=total,
-            bar_format="{l_bar}{bar}| step {n}/{total}, {remaining} left{postfix}",
-            mininterval=0.2 if sys.stderr.isatty() else 15,
-        )
-        self.restart(start)
-
-    def restart(self, done: int) -> None:
-        self._since = done, time.perf_counter()
-
-    def advance(self) -> None:
-        self._bar.update()
-
-    def report(self, done: int, loss: float) -> dict[str, float]:
-        speed = (done - self._since[0]) * self._batch / (time.perf_counter() - self._since[1])
-        self._bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} examples/s", refresh=False)
-        return {"img/sec/core": speed / self._devices}
-
-    def close(self) -> None:
-        self._bar.close()
+    def _closing(self, thing: Any) -> Any:
+        return self.stack.enter_context(contextlib.closing(thing))

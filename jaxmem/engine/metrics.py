@@ -1,12 +1,17 @@
-"""metrics.jsonl and TensorBoard events."""
+"""metrics.jsonl and TensorBoard events. Only the leading process writes them."""
 
 import json
 import math
+import time
 from collections.abc import Mapping
+from typing import Any
 
-import tensorboardX
 from etils import epath
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto import event_pb2
+from tensorboardX.summary import scalar
 
+from jaxmem import hosts
 from jaxmem.engine.workdir import write_atomically
 
 
@@ -15,11 +20,16 @@ class MetricWriter:
 
     Attributes:
         latest: The last value of every metric so far.
+        last_line: The metrics of the last step that was logged.
     """
 
     def __init__(self, workdir: epath.Path, start: int) -> None:
         self._path = workdir / "metrics.jsonl"
-        self.latest: dict[str, float] = {}
+        self.latest: dict[str, Any] = {}
+        self.last_line: dict[str, Any] = {}
+        self._events = None
+        if not hosts.leads():
+            return
         kept = []
         for line in self._path.read_text().splitlines() if self._path.exists() else ():
             try:
@@ -29,12 +39,19 @@ class MetricWriter:
             if record["step"] <= start:
                 kept.append(line + "\n")
                 self.latest |= record
+                self.last_line = record
         write_atomically(self._path, "".join(kept))
-        self._events = tensorboardX.SummaryWriter(str(workdir), purge_step=start + 1, flush_secs=10)
+        # Not the SummaryWriter, whose thread dies on a full disk and then blocks its caller.
+        self._events = EventsWriter(str(workdir / "events"), f".{time.time_ns()}")
+        self._event(start + 1, file_version="brain.Event:2")
+        self._event(start + 1, session_log=event_pb2.SessionLog(status="START"))
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         """Appends one line."""
-        line = json.dumps({"step": step, **self._note(step, metrics)}) + "\n"
+        self.last_line = {"step": step, **self._note(step, metrics)}
+        line = json.dumps(self.last_line) + "\n"
+        if not self._events:
+            return
         if "://" in str(self._path):  # An object store cannot append.
             self._path.write_text(self._path.read_text() + line)
         else:
@@ -42,18 +59,28 @@ class MetricWriter:
                 file.write(line)
 
     def amend(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Adds to the last line, so that each step has only one."""
-        if metrics:
-            *lines, last = self._path.read_text().splitlines()
-            lines.append(json.dumps(json.loads(last) | self._note(step, metrics)))
+        """Adds to the last line if it is this step's, so that each step has only one."""
+        if self.last_line.get("step") != step:
+            self.write(step, metrics)
+            return
+        self.last_line |= self._note(step, metrics)
+        if self._events:
+            lines = [*self._path.read_text().splitlines()[:-1], json.dumps(self.last_line)]
             write_atomically(self._path, "\n".join(lines) + "\n")
 
     def _note(self, step: int, metrics: Mapping[str, float]) -> dict[str, float | None]:
         """Tells TensorBoard, and returns the values for JSON, which has no NaN."""
         self.latest |= metrics
-        for name, value in metrics.items():
-            self._events.add_scalar(name, value, step)
+        if self._events:
+            for name, value in metrics.items():
+                self._event(step, summary=scalar(name, value))
+            self._events.flush()
         return {name: x if math.isfinite(x) else None for name, x in metrics.items()}
 
+    def _event(self, step: int, **content: Any) -> None:
+        if self._events:
+            self._events.write_event(event_pb2.Event(wall_time=time.time(), step=step, **content))
+
     def close(self) -> None:
-        self._events.close()
+        if self._events:
+            self._events.close()

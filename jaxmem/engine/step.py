@@ -196,9 +196,13 @@ class Step:
         new = Variables(replace(old.params, params), trees.unflatten(gradients.state), old.frozen)
         if self.trainer.after_update:
             new = self.trainer.after_update(new, controls.clock)
-        return TrainState(new, optimizer), self.trainer.finish_metrics(gradients.metrics) | {
-            "l2_grads": norm
-        }
+        finite = jnp.isfinite(gradients.metrics["training_loss"]) & jnp.isfinite(norm)
+        state = jax.tree.map(
+            lambda x, was: x if x is was else jnp.where(finite, x, was),
+            TrainState(new, optimizer),
+            state,
+        )
+        return state, self.trainer.finish_metrics(gradients.metrics) | {"l2_grads": norm}
 
     def trace(self) -> Any:
         """Returns the traced step, `(state, batch, controls) -> (state, metrics)`. It donates."""
@@ -206,6 +210,8 @@ class Step:
         def step(state: TrainState, batch: Batch, controls: Controls) -> tuple[TrainState, Any]:
             if not self._pmap:
                 return self._step(state, batch, controls)
+            if self.mesh.is_multi_process:  # Inside `jit`, `pmap` would span only this host.
+                return self.shard_map(self._step, (P(), P(AXIS), P()), P())(state, batch, controls)
             devices = list(self.mesh.devices)
             batch = {name: x.reshape(len(devices), -1, *x.shape[1:]) for name, x in batch.items()}
             mapped = jax.pmap(

@@ -1,19 +1,21 @@
 """The folder of a run."""
 
 import contextlib
+import fcntl
 import importlib
 import json
+import logging
 import re
 import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxmem import trees
+from jaxmem import hosts, trees
 from jaxmem.config.load import override, plain
 from jaxmem.errors import UserError
 
@@ -31,8 +33,32 @@ def locate(path: str) -> epath.Path:
 
 @contextlib.contextmanager
 def prepare(path: str) -> Iterator[epath.Path]:
-    """Gives a folder that can be written. One made for a run that never starts is removed."""
-    workdir = locate(path)
+    """Gives a folder that no other run is using. One made for a run that never starts is removed.
+
+    All hosts call it together.
+    """
+    workdir, token = locate(path), secrets.randbits(32)
+    with contextlib.ExitStack() as stack:
+        if hosts.leads():
+            _claim(workdir, path, token, stack)
+        token = hosts.everyone(token)[0][0]
+        if not hosts.leads() and f".probe-{token}" not in _names_in(workdir):
+            raise UserError(f"All hosts must see the same {path}. Give a shared --workdir.")
+        hosts.everyone(token)
+        if hosts.leads():
+            (workdir / f".probe-{token}").unlink()
+        yield workdir
+
+
+def _names_in(folder: epath.Path) -> list[str]:
+    return [path.name for path in folder.iterdir()] if folder.exists() else []
+
+
+def _claim(workdir: epath.Path, path: str, token: int, stack: contextlib.ExitStack) -> None:
+    def remove_if_unused() -> None:
+        if not (workdir / "config.json").exists():
+            workdir.rmtree(missing_ok=True)
+
     try:
         existed = workdir.exists()
         if (workdir / "config.json").exists():
@@ -42,21 +68,30 @@ def prepare(path: str) -> Iterator[epath.Path]:
         if path.startswith("gs://"):
             importlib.import_module("google.cloud.storage")
         workdir.mkdir(parents=True, exist_ok=True)
-        probe = workdir / f".probe-{secrets.token_hex(4)}"
-        probe.write_text("")
-        probe.unlink()
+        if "://" not in path:
+            _lock(stack.enter_context(Path(workdir, ".lock").open("a")), path)  # noqa: SIM115
+        if not existed:
+            stack.callback(remove_if_unused)
+        (workdir / f".probe-{token}").write_text("")
     except OSError as error:
         raise UserError(
             f"Cannot write to the workdir {path}: {error.strerror or error}. "
-            "Give another --workdir."
+            "Mend that, or give another --workdir."
         ) from error
     except ImportError as error:
         raise UserError(f"The workdir {path} needs a package: {error}") from error
+
+
+def _lock(file: IO[str], path: str) -> None:
+    """The system lifts the lock when the process ends, however it does."""
     try:
-        yield workdir
-    finally:
-        if not existed and not (workdir / "config.json").exists():
-            workdir.rmtree(missing_ok=True)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UserError(
+            f"The workdir {path} is in use by another run. Stop that, or give another --workdir."
+        ) from None
+    except OSError:
+        logging.getLogger(__name__).warning("%s has no locks to keep a second run out.", path)
 
 
 def write_atomically(path: epath.Path, text: str) -> None:

@@ -4,11 +4,11 @@ import io
 import os
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 from etils import epath
 from PIL import Image
 
+from jaxmem import hosts
 from jaxmem.evaluators.base import Model
 
 _GAP = 2
@@ -20,7 +20,7 @@ def write_grid(model: Model, name: str, rows: Sequence[Sequence[np.ndarray]]) ->
 
     Without a workdir, that folder is in the current one.
     """
-    if jax.process_index():
+    if not hosts.leads():
         return
     pictures = np.asarray(rows)
     zoom = -(-_LEAST_SIDE // max(pictures.shape[2:4]))

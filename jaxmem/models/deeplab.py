@@ -7,6 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxmem.batch_norm import SyncBatchNorm
@@ -158,3 +159,18 @@ class DeepLab(nn.Module):
         self, image: Float[Array, "batch height across 3"], keys: Keys = None
     ) -> jax.Array:
         return self.head(self.backbone(image), keys)
+
+
+def upsampled(logits: jax.Array, sides: tuple[int, int]) -> jax.Array:
+    """Interpolates linearly between the pixels' centres, to float32 [batch, class, height, width].
+
+    With the classes last, as `jax.image.resize` would leave them, XLA fails to tile the matmuls.
+    """
+
+    def weights(old: int, new: int) -> np.ndarray:
+        places = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
+        return np.maximum(1 - abs(places[:, None] - np.arange(old)), 0).astype(np.float32)
+
+    rows, columns = map(weights, logits.shape[1:3], sides)
+    tall = jnp.einsum("bhwc,yh->bcyw", logits.astype(jnp.float32), rows, precision="highest")
+    return jnp.einsum("bcyw,xw->bcyx", tall, columns, precision="highest")

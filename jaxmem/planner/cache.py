@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxmem
+from jaxmem.devices import cache_folder
 from jaxmem.planner.targets import compiler_versions
 
 _ENVIRONMENT = ("XLA_", "LIBTPU_INIT_ARGS", "JAX_")
@@ -23,8 +24,7 @@ class Cache:
     """
 
     def __init__(self) -> None:
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._folder = root / "jaxmem" / "plans"
+        self._folder = cache_folder() / "plans"
         self._created = time.time()
 
     def _path(self, key: Any) -> Path:

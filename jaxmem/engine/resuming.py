@@ -1,0 +1,44 @@
+"""What a run may change when it resumes."""
+
+import logging
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from jaxmem.config.durations import Timescale
+from jaxmem.config.rescale import rescale
+from jaxmem.engine import workdir as workdirs
+from jaxmem.engine.step import Step
+from jaxmem.errors import UserError
+
+_log = logging.getLogger(__name__)
+_FREE = (
+    r"(memory|evals)\..*|loss\.(collective|backward|tile)|input\.(workers|max_skipped)"
+    r"|spmd|fake_devices|prefetch_to_device|skip_nonfinite|(total|ckpt|keep_ckpt|log_training)_.*"
+)
+"""The keys that change only a run's cost, its reports or its length."""
+
+
+def check_config(workdir: epath.Path, config: ConfigDict, confirmed: bool) -> None:
+    """Shows the changes that would alter the run, and refuses them unless they are confirmed."""
+    changed = workdirs.differences(workdir, config, _FREE)
+    if changed and not confirmed:
+        raise UserError(
+            f"The run in {workdir} has another config. Give a new --workdir, or "
+            f"--change_config to go on with these changes:{changed}"
+        )
+    if changed:
+        _log.warning("The config changes from here on:%s", changed)
+
+
+def report_new_length(workdir: epath.Path, step: Step, scale: Timescale, start: int) -> None:
+    """Schedules follow the length of the run, so a new length moves the learning rate."""
+    old = Timescale.of(rescale(workdirs.read_config(workdir))[0], scale.examples_per_epoch)
+    if old.total_steps != scale.total_steps:
+        before, after = (
+            step.optimizer.learning_rate(step.optimizer.rates(x)(start)) for x in (old, scale)
+        )
+        _log.warning(
+            "The run now has %d steps, not %d. After step %d the learning rate is %.3g, not %.3g.",
+            *(scale.total_steps, old.total_steps, start, after, before),
+        )
