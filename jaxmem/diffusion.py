@@ -99,7 +99,7 @@ class Diffusion:
         text, first = self.text.init_with_output(keys[0], jnp.zeros((1, self._tokens), int))
 
         def start(module: Any, key: jax.Array, *inputs: jax.Array) -> trees.Tree:
-            return init_at_once(module, key, *inputs, variance=1 / 3)["params"]  # As in PyTorch.
+            return init_at_once(module, key, *inputs, variance=1 / 3, out_first=True)["params"]
 
         teacher = start(self.teacher, keys[1], latent, jnp.zeros(1, int), text)
         params = {"text": first["params"], "teacher": teacher}

@@ -212,7 +212,7 @@ def test_samples_are_those_of_the_exported_pipeline(pipeline, tmp_path):
         | {"scheduler": diffusers.DDIMScheduler.from_config(theirs.scheduler.config)}
     )
     batch = dict(labels=tokens(step, PROMPTS), empty=tokens(step, ["", ""]), seed=np.uint32([3, 4]))
-    batch |= dict(guidance=np.float32([2, 2]), steps=np.int32([4, 4]))
+    batch |= dict(guidance=np.float32([2, 2]), steps=jnp.int32([4, 4]))
     with jax.disable_jit():
         pictures = step.trainer.predict["samples"](variables, batch, Context())
     noise = to_torch(model.noise(jax.vmap(jax.random.key)(batch["seed"])))

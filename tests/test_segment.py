@@ -62,7 +62,7 @@ def test_remat_dots_repeats_no_convolution_and_no_collective(norm, each):
         return [program.count(f"stablehlo.{name}") for name in ("convolution", "all_reduce")]
 
     layers, (convolutions, without_norms) = 9, counts("none", "local")
-    assert convolutions == 3 * layers - 1  # The image needs no gradient.
+    assert convolutions == 3 * (layers + 1) - 1  # The classifier is one; the image has no gradient.
     assert counts("dots", norm) == [convolutions, without_norms + each * layers]
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import logging
+import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -89,7 +91,23 @@ def _newest_good(folder: epath.Path, read: Callable[[epath.Path], _T]) -> tuple[
 
 
 def _brief(error: BaseException) -> str:
-    return re.split(r"\n| \[\w+ ?\w*=", str(error) or repr(error))[0][:400]
+    """TensorStore's messages run to pages. The system's own reason, if there is one, suffices."""
+    text = str(error.__cause__ or error) or repr(error)
+    if reason := re.search(r"(?:OS error |os_error_code=')(\d+)", text):
+        return os.strerror(int(reason[1]))
+    return re.split(r"\n| \[\w+ ?\w*=", text)[0][:300]
+
+
+def silence_orbax() -> None:
+    """A failed read or write is reported once, here. This drops its echoes from other threads."""
+
+    def is_echo(error: Any) -> bool:
+        return isinstance(error, RuntimeError) and str(error) == "Event loop is closed"
+
+    report, report_unraisable = sys.excepthook, sys.unraisablehook
+    sys.excepthook = lambda *args: None if is_echo(args[1]) else report(*args)
+    sys.unraisablehook = lambda x: None if is_echo(x.exc_value) else report_unraisable(x)
+    logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
 
 
 class Checkpoints:
@@ -189,7 +207,7 @@ class Checkpoints:
         def read(path: epath.Path) -> TrainState:
             args, failed = ocp.args.StandardRestore(trees.unflatten(wanted)), True
             try:
-                found = trees.flatten(ocp.StandardCheckpointHandler().restore(path, args))
+                found = trees.flatten(ocp.StandardCheckpointHandler().restore(path, args=args))
                 failed = False
             finally:  # Each host reads its own shards, so one may fail alone.
                 failures = hosts.everyone(failed)

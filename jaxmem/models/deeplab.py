@@ -144,7 +144,7 @@ class Head(nn.Module):
             pooled = layer(name="pooled")(x.mean((1, 2), jnp.float32, keepdims=True))
             x = jnp.concatenate([*branches, jnp.broadcast_to(pooled, branches[0].shape)], axis=-1)
             x = layer(3, name="refine")(dropout(layer(name="project")(x), self.dropout, keys))
-            return nn.Dense(self.classes, dtype=x.dtype, parent=head, name="classifier")(x)
+            return nn.Conv(self.classes, (1, 1), dtype=x.dtype, parent=head, name="classifier")(x)
 
         return self.mode.compute.lifted(logits)(self, x, keys)
 

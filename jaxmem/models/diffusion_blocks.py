@@ -19,11 +19,25 @@ def dense(width: int, compute: Compute, name: str, bias: bool = True) -> nn.Dens
     return nn.Dense(width, bias, compute.dtype, name=name)
 
 
-def conv(
-    width: int, compute: Compute, name: str, stride: int = 1, pad: tuple[int, int] = (1, 1)
-) -> nn.Conv:
-    """A 3×3 convolution."""
-    return nn.Conv(width, (3, 3), stride, (pad, pad), dtype=compute.dtype, name=name)
+class Conv(nn.Module):
+    """A 3×3 convolution whose kernel is [out, height, width, in].
+
+    That is cuDNN's layout. With Flax's, a step holds transposed copies of weights and gradients.
+    """
+
+    width: int
+    compute: Compute
+    stride: int = 1
+    pad: tuple[int, int] = (1, 1)
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        start = nn.initializers.lecun_uniform(in_axis=-1, out_axis=0)
+        kernel = self.param("kernel", start, (self.width, 3, 3, x.shape[-1]))
+        bias = self.param("bias", nn.initializers.zeros, (self.width,))
+        x, kernel, bias = (y.astype(self.compute.dtype) for y in (x, kernel, bias))
+        window, layout = ([self.stride] * 2, [self.pad] * 2), ("NHWC", "OHWI", "NHWC")
+        return lax.conv_general_dilated(x, kernel, *window, dimension_numbers=layout) + bias
 
 
 def doubled(x: jax.Array) -> jax.Array:
@@ -68,10 +82,10 @@ class Residual(nn.Module):
         norm = functools.partial(GroupNorm, self.groups, self.epsilon)
         if skip is not None:  # Joined inside the block, so that remat saves no copy of either.
             x = jnp.concatenate([x, skip], axis=-1)
-        y = conv(self.width, self.compute, "conv1")(norm(name="norm1")(x))
+        y = Conv(self.width, self.compute, name="conv1")(norm(name="norm1")(x))
         if time is not None:
             y += dense(self.width, self.compute, "time_emb_proj")(time)[:, None, None]
-        y = conv(self.width, self.compute, "conv2")(norm(name="norm2")(y))
+        y = Conv(self.width, self.compute, name="conv2")(norm(name="norm2")(y))
         if x.shape[-1] != self.width:
             x = dense(self.width, self.compute, "conv_shortcut")(x)
         return x + y

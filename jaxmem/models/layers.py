@@ -111,19 +111,23 @@ def l2_normalize(x: Float[Array, "batch width"]) -> Float[Array, "batch width"]:
     return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-16)
 
 
-def init_at_once(module: nn.Module, key: jax.Array, *inputs: Any, variance: float) -> Any:
+def init_at_once(
+    module: nn.Module, key: jax.Array, *inputs: Any, variance: float, out_first: bool = False
+) -> Any:
     """Starts kernels uniform, with this variance over their fan-in, and the rest at 0 or 1.
 
     All come from one draw. With one for each, a deep network's `init` takes as long to compile as
-    its step.
+    its step. `out_first` says that convolutions have their output channels first.
     """
     shapes, tree = jax.tree.flatten_with_path(jax.eval_shape(module.init, key, *inputs))
     kernels = sum(x.size for path, x in shapes if path[-1].key == "kernel")
     draws, used, leaves = jax.random.uniform(key, (kernels,), minval=-1), 0, []
     for path, x in shapes:
         if path[-1].key == "kernel":
-            bound = math.sqrt(3 * variance / math.prod(x.shape[:-1]))
-            leaves.append(bound * draws[used : used + x.size].reshape(x.shape))
+            out = 0 if out_first and x.ndim == 4 else x.ndim - 1
+            part = draws[used : used + x.size].reshape(-1, x.shape[out])
+            part *= math.sqrt(3 * variance / len(part))
+            leaves.append((part if out else part.T).reshape(x.shape))
             used += x.size
         else:
             leaves.append(jnp.full(x.shape, path[-1].key in ("scale", "var"), x.dtype))

@@ -81,7 +81,7 @@ class UNet(nn.Module):
             layer = blocks.CrossAttention(self.heads, self.groups, compute, parent=None)
             return run_layer(self, name, layer, x, text, gather=gather, compute=compute)
 
-        x = blocks.conv(self.widths[0], compute, "conv_in")(latent)
+        x = blocks.Conv(self.widths[0], compute, name="conv_in")(latent)
         skips, features = [x], {}
         for level, width in enumerate(self.stages):
             stage = f"down_blocks.{level}"
@@ -92,7 +92,7 @@ class UNet(nn.Module):
                     x += features["last_attention"]
                 skips.append(x)
             if level < last:
-                x = blocks.conv(width, compute, f"{stage}.downsamplers.0.conv", stride=2)(x)
+                x = blocks.Conv(width, compute, name=f"{stage}.downsamplers.0.conv", stride=2)(x)
                 skips.append(x)
             features[f"down{level}"] = x
         if self.has_middle:
@@ -106,10 +106,12 @@ class UNet(nn.Module):
                 if level < len(self.widths) - 1:
                     x += attention(f"{stage}.attentions.{i}", x)
             if level:
-                x = blocks.conv(width, compute, f"{stage}.upsamplers.0.conv")(blocks.doubled(x))
+                x = blocks.Conv(width, compute, name=f"{stage}.upsamplers.0.conv")(
+                    blocks.doubled(x)
+                )
             features[f"up{level}"] = x
         x = blocks.GroupNorm(self.groups, 1e-5, name="conv_norm_out")(x)
-        return blocks.conv(latent.shape[-1], compute, "conv_out")(x), features
+        return blocks.Conv(latent.shape[-1], compute, name="conv_out")(x), features
 
 
 def _time_features(timestep: jax.Array, width: int) -> jax.Array:

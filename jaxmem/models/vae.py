@@ -36,7 +36,7 @@ class _Half(nn.Module):
 
     def _output(self, width: int, x: jax.Array) -> jax.Array:
         x = blocks.GroupNorm(self.groups, 1e-6, name="conv_norm_out")(x)
-        return blocks.conv(width, self.compute, "conv_out")(x)
+        return blocks.Conv(width, self.compute, name="conv_out")(x)
 
 
 class VaeEncoder(_Half):
@@ -44,13 +44,13 @@ class VaeEncoder(_Half):
 
     @nn.compact
     def __call__(self, image: Float[Array, "batch height across 3"]) -> tuple[jax.Array, jax.Array]:
-        x = blocks.conv(self.widths[0], self.compute, "conv_in")(image)
+        x = blocks.Conv(self.widths[0], self.compute, name="conv_in")(image)
         for level, width in enumerate(self.widths):
             for i in range(self.units):
                 x = self._residual(f"down_blocks.{level}.resnets.{i}", width, x)
             if level < len(self.widths) - 1:
                 name = f"down_blocks.{level}.downsamplers.0.conv"
-                x = blocks.conv(width, self.compute, name, stride=2, pad=(0, 1))(x)
+                x = blocks.Conv(width, self.compute, name=name, stride=2, pad=(0, 1))(x)
         x = self._output(2 * self.channels, self._middle(x))
         x = blocks.dense(2 * self.channels, self.compute, "quant_conv")(x)
         mean, log_variance = jnp.split(x.astype(jnp.float32), 2, axis=-1)
@@ -63,11 +63,11 @@ class VaeDecoder(_Half):
     @nn.compact
     def __call__(self, latent: Float[Array, "batch height across channels"]) -> jax.Array:
         x = blocks.dense(self.channels, self.compute, "post_quant_conv")(latent)
-        x = self._middle(blocks.conv(self.widths[-1], self.compute, "conv_in")(x))
+        x = self._middle(blocks.Conv(self.widths[-1], self.compute, name="conv_in")(x))
         for level, width in enumerate(self.widths[::-1]):
             for i in range(self.units + 1):
                 x = self._residual(f"up_blocks.{level}.resnets.{i}", width, x)
             if level < len(self.widths) - 1:
                 name = f"up_blocks.{level}.upsamplers.0.conv"
-                x = blocks.conv(width, self.compute, name)(blocks.doubled(x))
+                x = blocks.Conv(width, self.compute, name=name)(blocks.doubled(x))
         return self._output(3, x)

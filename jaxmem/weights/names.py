@@ -51,6 +51,12 @@ def conv(ours: str, theirs: str, bias: bool = True) -> list[Link]:
     return [Link(f"{ours}/kernel", f"{theirs}.weight", *changes), *_bias(ours, theirs, bias)]
 
 
+def conv_out_first(ours: str, theirs: str, bias: bool = True) -> list[Link]:
+    """Like `conv`, for a kernel of [out, height, width, in]."""
+    changes = (lambda x: x.transpose(0, 2, 3, 1)), (lambda x: x.transpose(0, 3, 1, 2))
+    return [Link(f"{ours}/kernel", f"{theirs}.weight", *changes), *_bias(ours, theirs, bias)]
+
+
 def pointwise(ours: str, theirs: str, bias: bool = True) -> list[Link]:
     """Links a dense layer to a 1×1 `Conv2d`."""
     changes = (lambda x: x.squeeze((2, 3)).T), (lambda x: x.T[..., None, None])

@@ -121,7 +121,13 @@ def links(arrays: Mapping[str, Any], prefix: str = "") -> list[names.Link]:
             found += names.norm(module, theirs)
         elif leaf == "kernel":
             pointwise = module.endswith(("proj_in", "proj_out", "conv_shortcut", "quant_conv"))
-            link = names.conv if x.ndim == 4 else names.pointwise if pointwise else names.dense
+            link = (
+                names.conv_out_first
+                if x.ndim == 4
+                else names.pointwise
+                if pointwise
+                else names.dense
+            )
             found += link(module, theirs, f"{module}/bias" in arrays)
     return found
 

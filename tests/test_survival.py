@@ -1,0 +1,226 @@
+"""Kills, full disks, damaged checkpoints, non-finite steps and long runs."""
+
+import json
+import logging
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from etils import epath
+from processes import Process, environment, wait_for
+from support import ROOT, TOY, controls, flags, random_batch, random_state, read_metrics
+
+import jaxmem
+from jaxmem.config import load_config
+from jaxmem.config.load import override
+from jaxmem.engine import loop
+from jaxmem.engine.checkpoint import read_variables
+from jaxmem.engine.inputs import Inputs
+from jaxmem.engine.step import Step
+from jaxmem.engine.workdir import read_config
+from jaxmem.errors import RunFailed, UserError
+from jaxmem.weights.exporting import export
+
+
+def train(folder, keys=None, **options):
+    config = load_config(TOY, {"ckpt_steps": 2} | (keys or {}))
+    return loop.train(config, jax.devices()[:2], str(folder), **options)
+
+
+def weights(folder):
+    return read_variables(epath.Path(folder))[1].params["head"]["kernel"].tobytes()
+
+
+def saved(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    train(folder := tmp_path_factory.mktemp("finished"))
+    return folder
+
+
+def largest_file(folder):
+    return max((x for x in folder.rglob("*") if x.is_file()), key=lambda x: x.stat().st_size)
+
+
+def flip_a_bit(folder):
+    data = bytearray(largest_file(folder).read_bytes())
+    data[len(data) // 2] ^= 4
+    largest_file(folder).write_bytes(data)
+
+
+DAMAGE = {
+    "flipped bit": flip_a_bit,
+    "cut short": lambda folder: os.truncate(largest_file(folder), 1000),
+    "no metadata": lambda folder: (folder / "_METADATA").write_text(""),
+    "emptied": lambda folder: (shutil.rmtree(folder), folder.mkdir()),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(finished, tmp_path, caplog, damage):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    DAMAGE[damage](folder / "checkpoints" / "6")
+    with caplog.at_level(logging.WARNING, "jaxmem"):
+        train(folder)
+    assert "checkpoints/6 is damaged" in caplog.text
+    assert saved(folder) == ["4", "6", "6.damaged"]
+    assert weights(folder) == weights(finished)
+    assert [line["step"] for line in read_metrics(folder)] == [1, 2, 3, 4, 5, 6]
+
+
+def test_without_a_whole_checkpoint_nothing_is_touched(finished, tmp_path):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    for step in "46":
+        flip_a_bit(folder / "checkpoints" / step)
+    with pytest.raises(UserError, match="No checkpoint"):
+        train(folder)
+    assert (saved(folder), read_metrics(folder)) == (["4", "6"], read_metrics(finished))
+
+
+def test_a_newer_format_is_refused(finished, tmp_path):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    notes = folder / "checkpoints" / "6" / "_CHECKPOINT_METADATA"
+    notes.write_text(notes.read_text().replace('"format": 1', '"format": 99'))
+    with pytest.raises(UserError, match="format 99, from a newer jaxmem"):
+        train(folder)
+
+
+def test_retention_keeps_the_newest_and_the_multiples(tmp_path):
+    train(tmp_path, {"total_steps": 8, "ckpt_steps": 1, "ckpt_keep_last": 1, "keep_ckpt_steps": 3})
+    assert saved(tmp_path) == ["3", "6", "8"]
+
+
+def test_a_longer_run_reports_its_jump_in_learning_rate_and_can_be_profiled(
+    finished, tmp_path, caplog
+):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    with caplog.at_level(logging.WARNING, "jaxmem"):
+        train(folder, {"total_steps": 11}, profile=2)
+    assert "11 steps, not 6. After step 6 the learning rate is 0.005, not 0." in caplog.text
+    assert list(folder.glob("plugins/profile/*/*.xplane.pb"))
+
+
+def test_an_evaluation_that_was_cut_short_is_made_up_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop.Evaluation, "periods", lambda *_: {"x": 0})
+    monkeypatch.setattr(loop.Evaluation, "run", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        train(tmp_path)
+    for score in 1, 2:
+        monkeypatch.setattr(loop.Evaluation, "run", lambda *_, score=score: {"z/x": score})
+        train(tmp_path)
+    assert [(x["step"], x.get("z/x")) for x in read_metrics(tmp_path)[-2:]] == [(5, None), (6, 1)]
+
+
+FLOATS = {"input.pp": 'decode|value_range(-1,1)|reshape((8,24,3))|tokenize(4,"digits")'}
+
+
+def test_a_step_that_is_not_finite_changes_nothing():
+    step = Step(load_config(TOY, FLOATS), jax.devices()[:2])
+    batch, before = random_batch(step), jax.device_get(random_state(step))
+    batch["image"][3, 0, 0, 0] = np.inf
+    after, metrics = (
+        step.trace().lower().compile()(random_state(step), step.put(batch), controls(step))
+    )
+    assert not np.isfinite(metrics["training_loss"])
+    jax.tree.map(np.testing.assert_array_equal, after, before)
+
+
+@pytest.mark.parametrize("allowed", [0, 1, 2])
+def test_steps_that_are_not_finite_are_named_then_skipped_or_fatal(
+    tmp_path, monkeypatch, caplog, allowed
+):
+    def complete(self, index, batch):
+        return {
+            "image": batch["image"] * np.float32(np.nan if index in (2, 3) else 1),
+            "labels": batch["labels"],
+        }
+
+    monkeypatch.setattr(Inputs, "_complete", complete)
+    keys = FLOATS | {"skip_nonfinite": allowed, "log_training_steps": 100}
+    if allowed < 2:
+        with pytest.raises(RunFailed, match=f"loss is not finite at step {3 + allowed}"):
+            train(tmp_path, keys)
+        assert saved(tmp_path) == ["2"]
+        return
+    with caplog.at_level(logging.WARNING, "jaxmem"):
+        metrics = train(tmp_path, keys).metrics
+    assert "at step 3, so" in caplog.text
+    assert (metrics["skipped_steps"], np.isfinite(metrics["training_loss"])) == (2, True)
+
+
+@pytest.mark.slow
+def test_a_full_disk_loses_nothing(finished, tmp_path):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    shutil.rmtree(folder / "checkpoints" / "6")
+    argv = f"--config={TOY}", "--config.ckpt_steps=2", "--fake_devices=2", f"--workdir={folder}"
+    with Process(*argv) as run:
+        resource.prlimit(run.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
+        output = run.ends_with(1)
+    assert f"error: Cannot save step 6 in {folder}/checkpoints: File too large" in output
+    assert "goes on from step 4" in output
+    assert "Traceback" not in output
+    assert saved(folder) == ["4"]
+    train(folder)
+    assert weights(folder) == weights(finished)
+
+
+@pytest.mark.slow
+def test_a_workdir_in_use_is_refused_and_ctrl_c_saves(tmp_path):
+    keys = {"total_steps": 10**6, "ckpt_steps": 0, "input.workers": 1}
+    with Process(
+        f"--config={TOY}", *flags(keys), f"--workdir={tmp_path}", start_new_session=True
+    ) as run:
+        wait_for(lambda: (x := tmp_path / "metrics.jsonl").exists() and x.stat().st_size, run)
+        with pytest.raises(UserError, match="in use by another run"):
+            train(tmp_path, keys)
+        os.killpg(run.pid, signal.SIGINT)  # As a terminal does: to its workers too.
+        assert "Traceback" not in run.ends_with(130)
+    assert saved(tmp_path) == [str(read_metrics(tmp_path)[-1]["step"])]
+
+
+@pytest.mark.slow
+def test_killed_runs_end_as_an_undisturbed_one():
+    argv = sys.executable, ROOT / "benchmarks" / "kill_soak.py", TOY, "--kills=3", "--steps=20"
+    done = subprocess.run(argv, capture_output=True, text=True, env=environment())
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "3 kills" in done.stdout
+
+
+@pytest.mark.slow
+def test_ten_thousand_steps_need_no_more_memory_and_no_more_compiles(tmp_path):
+    keys = {
+        "total_steps": 10_000,
+        "log_training_steps": 100,
+        "ckpt_steps": 1000,
+        "input.batch_size": 4,
+    }
+    keys["input.data.split"] = "train[:400]"
+    argv = f"--config={TOY}", *flags(keys), "--fake_devices=2", f"--workdir={tmp_path}"
+    with Process(*argv, env={"JAX_LOG_COMPILES": "1"}) as run:
+        starting, training = run.ends_with(0).split("step 0/10000", 1)
+    assert starting.count("Finished XLA compilation of jit(step)") == 1
+    assert "XLA compilation" not in training
+    sizes = {line["step"]: line["memory/host_bytes"] for line in read_metrics(tmp_path)}
+    assert sizes[10_000] - sizes[3000] < 10 * 2**20
+
+
+def test_a_workdir_of_format_1_loads_exports_and_resumes(tmp_path):
+    """The fixture is never to be written again. expected.json is what its own code made of it."""
+    folder = shutil.copytree(ROOT / "tests" / "workdirs" / "format1", tmp_path / "run")
+    expected = json.loads((folder / "expected.json").read_text())
+    found = jaxmem.load(folder).embed_texts(["one two three"])[0]
+    np.testing.assert_allclose(found, expected["embedding"], atol=1e-5)
+    assert export(str(folder), "npz", str(tmp_path / "out.npz")) == 2
+    config = override(read_config(epath.Path(folder)), {"total_steps": 4})
+    loop.train(config, jax.devices()[:1], str(folder))
+    losses = [line["training_loss"] for line in read_metrics(folder)]
+    assert losses == pytest.approx(expected["losses"], rel=1e-4)
