@@ -1,6 +1,7 @@
-"""Prints jaxmem's compiled memory beside figures that others measured on hardware."""
+"""Prints the manual's tables of compiled memory."""
 
 import argparse
+import itertools
 from typing import Any
 
 import tabulate
@@ -111,10 +112,42 @@ def ijepa() -> None:
         print(f"| {target} | {keys(overrides)} | {verdict(row)} | {flops} |", flush=True)
 
 
+def distill() -> None:
+    """The published table's settings: four accumulation steps on one A100-80."""
+    for attention, remat in itertools.product(("blockwise", "xla"), ("full", "none")):
+        for microbatch in 2, 16, 64:
+            memory = dict(attention=attention, remat=remat, microbatch=microbatch)
+            _print_parts(
+                memory,
+                plan("configs/distill_sd14.py", "a100-80:1", 4 * microbatch, {"memory": memory}),
+            )
+
+
+def segment() -> None:
+    cases = [
+        *itertools.product(("none", "dots"), ("sync", "local")),
+        ("none", "flax_sync"),
+        ("full", "sync"),
+    ]
+    for remat, norm in cases:
+        overrides = {"memory.remat": remat, "model.norm": norm}
+        _print_parts(overrides, plan("configs/segment_deeplabv3.py", "a100-80:4", 16, overrides))
+
+
+def _print_parts(overrides: dict[str, Any], row: Row) -> None:
+    parts = ", ".join(f"{name} {size >> 20:,}" for name, size in (row.parts or {}).items())
+    print(f"{keys(overrides)}: {(row.peak_bytes or 0) >> 20:,} MiB, {verdict(row)}; {parts}")
+    print(
+        f"  {units.count(row.flops or 0)} FLOPs, {row.collective_count} collectives",
+        *row.notes,
+        flush=True,
+    )
+
+
 if __name__ == "__main__":
+    tables = {table.__name__: table for table in (peers, levers, ijepa, distill, segment)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--levers", action="store_true", help="print what each lever saves instead")
-    parser.add_argument("--ijepa", action="store_true", help="print I-JEPA's figures instead")
-    args = parser.parse_args()
+    parser.add_argument("table", choices=tables)
+    chosen = tables[parser.parse_args().table]
     devices.start(fake_devices=1)
-    (levers if args.levers else ijepa if args.ijepa else peers)()
+    chosen()

@@ -1,13 +1,16 @@
 """The promise of flat memory, from the compilers."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from planning import MIB, by_settings, plan, spread
 
 from jaxmem.losses import sigmoid_loss, softmax_loss
+from jaxmem.planner import target_mesh
 
 LOSS = "configs/siglip_b16.py", "--only=loss"
 FLAT_VARIANTS = "--vary=loss.kind=sigmoid,softmax", "--vary=loss.collective=ppermute,psum"
@@ -43,11 +46,28 @@ def test_autodiff_grows_with_the_devices():
 def test_fused_losses_are_flat_on_h100():
     rows = plan(*LOSS, *FLAT_VARIANTS, "--target=h100:8,256", "--per_device_batch=4096")
     assert len(rows) == 8
-    for variant, (few, many) in by_settings(rows, "loss_bytes").items():
+    for few, many in by_settings(rows, "loss_bytes").values():
         assert 12 * MIB < max(few, many) <= 64 * MIB
-        assert many <= 1.02 * few
-        if variant != ("softmax", "ppermute"):  # Which takes one block less on 256 devices.
-            assert spread([few, many]) <= 0.02
+        assert spread([few, many]) <= 0.02
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("target", ["h100:8", "tpu-v5e:8"])
+@pytest.mark.parametrize(
+    ("loss", "scalars", "sweeps"), [(sigmoid_loss, (10.0, -10.0), 1), (softmax_loss, (10.0,), 2)]
+)
+def test_the_rings_transfers_overlap_its_matmuls(target, loss, scalars, sweeps):
+    mesh = target_mesh(target)
+    z = jax.ShapeDtypeStruct((8 * 4096, 768), "bfloat16", sharding=NamedSharding(mesh, P("data")))
+    gradient = jax.grad(lambda x, y: loss(x, y, *scalars, axis_name="data"), (0, 1))
+    mapped = jax.shard_map(gradient, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    scheduled = jax.jit(mapped).lower(z, z).compile().as_text()
+    rings = [body for body in scheduled.split("\n\n") if " collective-permute-start(" in body]
+    assert len(rings) == sweeps
+    for body in rings:  # The `while` is the loop over tiles.
+        order = re.findall(r" (?:collective-permute-)?(start|while|done)\(", body)
+        assert re.fullmatch("(start)+while(done)+", "".join(order))
+        assert '"is_sync":true' not in body
 
 
 @pytest.mark.compiler

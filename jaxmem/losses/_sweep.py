@@ -105,13 +105,20 @@ def sweep(
         columns: Arrays with an entry for each local text.
         row_totals: What `visit` returns for rows.
         column_total: What it returns for columns.
-        layout: `ppermute` and `psum` hold two blocks of columns at once, `all_gather` all.
+        layout: `ppermute` and `psum` hold up to two blocks of columns at once, `all_gather` all.
     """
     n, devices, axis = len(rows[0]), layout.devices, layout.axis_name
     by_row = tuple(total.empty(n, rows[0]) for total in row_totals)
     empty = column_total.empty(n, rows[0])
 
-    def tiled(side: int, columns: Arrays, offset: Any, by_row: Arrays, by_column: jax.Array) -> Any:
+    def tiled(
+        side: int,
+        columns: Arrays,
+        offset: Any,
+        by_row: Arrays,
+        by_column: jax.Array,
+        stale: Any = None,
+    ) -> Any:
         # Two loops, not one over all tiles: the GPU compiler's time grows with a loop's length.
         row_tiles, column_tiles = _Tiles(n, side), _Tiles(len(by_column), side)
 
@@ -119,7 +126,7 @@ def sweep(
             by_row, by_column = carry
             r, c = row_tiles.window(down), column_tiles.window(across)
             for_rows, for_columns = visit(
-                tuple(map(r.read, rows)), tuple(map(c.read, columns)), _pairs(r, c, offset)
+                tuple(map(r.read, rows)), tuple(map(c.read, columns)), _pairs(r, c, offset, stale)
             )
             by_row = tuple(map(r.add, row_totals, by_row, for_rows))
             return by_row, c.add(column_total, by_column, for_columns)
@@ -137,12 +144,6 @@ def sweep(
             cpu=lambda: tiled(_CPU_TILE, *args), default=lambda: tiled(_ACCELERATOR_TILE, *args)
         )
 
-    def ring_hop(hop: jax.Array, carry: Any) -> Any:
-        visiting, by_row, by_column = carry
-        following = layout.shift(visiting)
-        by_row, by_column = block(visiting, hop * n, by_row, by_column)
-        return following, by_row, layout.shift(by_column)  # Home after a full turn.
-
     def psum_hop(owner: jax.Array, carry: Any) -> Any:
         by_row, mine = carry
         visiting = tuple(layout.broadcast(x, owner) for x in columns)
@@ -154,7 +155,7 @@ def sweep(
         return block(columns, 0, by_row, empty)
     me = lax.axis_index(axis)
     if layout.collective == "ppermute":
-        return lax.fori_loop(0, devices, ring_hop, (columns, by_row, empty))[1:]
+        return _ring(block, columns, by_row, column_total, layout)
     if layout.collective == "psum":
         return lax.fori_loop(0, devices, psum_hop, (by_row, empty.astype(column_total.dtype)))
     everyone = lax.all_gather(columns, axis, tiled=True)
@@ -162,6 +163,35 @@ def sweep(
     if column_total.add is jnp.add:
         return by_row, lax.psum_scatter(share, axis, tiled=True)
     return by_row, lax.dynamic_slice_in_dim(column_total.over_devices(share, axis), me * n, n)
+
+
+def _ring(
+    block: Callable[..., Any], columns: Arrays, by_row: Arrays, total: Total, layout: Layout
+) -> tuple[Arrays, jax.Array]:
+    """Cuts each block in two. While one half is visited, the other travels with its total.
+
+    So no transfer waits for the matmuls beside it. Of an odd block, both hold the middle column.
+    """
+    n = len(columns[0])
+    size = -(-n // 2)
+
+    def turn(index: jax.Array, carry: Any) -> Any:
+        by_row, (here, by_column), leaving = carry
+        arriving = layout.shift(leaving)
+        # The first half is visited at home first, and the second half last.
+        second, at_home = index % 2, (index == 0) | (index == 2 * layout.devices - 1)
+        offset = jnp.where(at_home, second * (size - n), n)
+        by_row, by_column = block(here, offset, by_row, by_column, second if n % 2 else None)
+        # Without this, the GPU compiler waits for the transfer before it starts the matmuls.
+        arriving, by_column = lax.optimization_barrier((arriving, by_column))
+        return by_row, arriving, (here, by_column)
+
+    halves = (
+        (tuple(x[start : start + size] for x in columns), total.empty(size, columns[0]))
+        for start in (0, n - size)
+    )
+    by_row, (_, first), (_, second) = lax.fori_loop(0, 2 * layout.devices, turn, (by_row, *halves))
+    return by_row, jnp.concatenate([first, second[n % 2 :]])
 
 
 class _Window(NamedTuple):
@@ -193,10 +223,11 @@ class _Tiles:
         return _Window(jnp.minimum(start, self.length - self.size), self.size, start)
 
 
-def _pairs(rows: _Window, columns: _Window, offset: Any) -> Pairs:
+def _pairs(rows: _Window, columns: _Window, offset: Any, stale: Any) -> Pairs:
+    """Row i matches column i + `offset`. The first `stale` columns have been counted already."""
     i = rows.start + jnp.arange(rows.size)[:, None]
     j = columns.start + jnp.arange(columns.size)[None, :]
-    fresh = None
+    fresh = None if stale is None else j >= stale
     for index, window in (i, rows), (j, columns):
         if window.first_fresh is not None:
             unseen = index >= window.first_fresh

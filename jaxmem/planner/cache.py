@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import jaxmem
 from jaxmem.devices import cache_folder
 from jaxmem.planner.targets import compiler_versions
 
@@ -54,7 +53,7 @@ class Cache:
 
 
 def _sources() -> set[str]:
-    own = str(Path(jaxmem.__file__).parent)
+    own = str(Path(__file__).parent.parent)
     installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     files = (
         getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())

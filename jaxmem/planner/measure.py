@@ -98,7 +98,13 @@ def _run(request: _Request) -> tuple[int, float]:
     if on_cpu and sys.platform != "linux":
         raise UserError("measuring on a CPU needs Linux.")
     step = Step(load_config(request.spec, request.overrides), local)
-    run, baseline = step.trace().lower().compile(), 0
+    return run_steps(step, step.trace().lower().compile())
+
+
+def run_steps(step: Step, run: Any) -> tuple[int, float]:
+    """Returns the peak bytes of a device, and a step's seconds. It needs a fresh process."""
+    local, baseline = list(step.mesh.devices), 0
+    on_cpu = local[0].platform == "cpu"
     if on_cpu:  # The compilers and their output stay in memory, and are no part of the step.
         _release_freed_memory()
         baseline = _resident("VmRSS")

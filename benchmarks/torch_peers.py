@@ -1,0 +1,62 @@
+"""The PyTorch side of the comparisons. Each function runs in a process without JAX."""
+
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from timing import Run, with_peak
+
+
+def open_clip_losses(rank: int, store: str, examples: int, width: int) -> dict[str, Run]:
+    """Returns each variant with its gradient, for one of two processes with a thread each."""
+    import torch
+
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+    package = importlib.util.find_spec("open_clip")  # Importing all of it would need torchvision.
+    if not (package and package.origin):
+        raise SystemExit("Run: pip install --no-deps open_clip_torch")
+    spec: Any = importlib.util.spec_from_file_location(
+        "loss", Path(package.origin).with_name("loss.py")
+    )
+    spec.loader.exec_module(theirs := importlib.util.module_from_spec(spec))
+
+    x, noise = torch.randn(2, examples, width)
+    inputs = [torch.nn.functional.normalize(z).requires_grad_() for z in (x, x + noise)]
+    inputs += [torch.tensor(value, requires_grad=True) for value in (10.0, -10.0)]
+
+    def run(loss: Any, count: int) -> None:
+        torch.autograd.grad(loss(*inputs[:count]), inputs[:count])
+
+    world = dict(rank=rank, world_size=2)
+    runs: dict[str, Run] = {}
+    for way in "bidir", "shift", "reduce", "gather":
+        runs[f"SigLipLoss {way}"] = functools.partial(
+            run, theirs.SigLipLoss(dist_impl=way, **world), 4
+        )
+    for local in True, False:
+        loss = theirs.ClipLoss(local, gather_with_grad=True, **world)
+        runs[f"ClipLoss local_loss={local}"] = functools.partial(run, loss, 3)
+    return runs
+
+
+def siglip_step(sizes: dict[str, int], res: int, batch: int) -> dict[str, Run]:
+    """Returns a step of `transformers`' SigLIP with clipping and PyTorch's fused AdamW."""
+    import torch
+    import transformers
+
+    text = dict(sizes, max_position_embeddings=16, bos_token_id=None, eos_token_id=1)
+    config: Any = dict(text_config=text, vision_config=dict(sizes, image_size=res))
+    model: Any = transformers.SiglipModel(transformers.SiglipConfig(**config))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    images = torch.randint(256, (batch, 3, res, res), dtype=torch.uint8)
+    tokens = torch.randint(32_000, (batch, 16))
+
+    def step() -> None:
+        model(input_ids=tokens, pixel_values=images / 127.5 - 1, return_loss=True).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return with_peak(step)
