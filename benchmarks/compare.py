@@ -119,7 +119,7 @@ def levers(rounds: int) -> None:
     import contenders
 
     base = PLAIN | {"model.image.depth": 4, "model.text.depth": 4, "input.batch_size": 32}
-    changes = {
+    changes: dict[str, dict[str, Any]] = {
         "plain": {},
         "microbatch=8": {"memory.microbatch": 8},
         "remat=full": {"memory.remat": "full"},

@@ -142,8 +142,8 @@ class Diffusion:
         self, frozen: trees.Tree, image: jax.Array, keys: Any
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Returns noisy latents, their timesteps, and the noise."""
-        draw = functools.partial(jax.random.randint, shape=(), minval=0, maxval=self.schedule.steps)
-        timestep, noise = jax.vmap(draw)(fold(keys, 0)), self.noise(fold(keys, 1))
+        draw = jax.vmap(lambda key: jax.random.randint(key, (), 0, self.schedule.steps))
+        timestep, noise = draw(fold(keys, 0)), self.noise(fold(keys, 1))
         clean = self.encode(frozen, image, fold(keys, 2))
         return self.schedule.add_noise(clean, noise, timestep), timestep, noise
 

@@ -1,7 +1,7 @@
 """Whole steps of the published recipes, from the GPU and TPU compilers."""
 
 import pytest
-from planning import GIB, spread
+from planning import GIB, MIB, spread
 
 from jaxmem.config import load_config
 from jaxmem.engine.step import Step
@@ -53,3 +53,24 @@ def test_fsdp_divides_the_state_of_l14():
 def test_ijepa_h14_on_sixteen_a100(sharding, gib):
     row = plan("ijepa_h14.py", "a100-80:16", 2048, memory={"sharding": sharding})
     assert row.peak_bytes <= gib * GIB
+
+
+def test_bk_sdm_takes_less_than_published_where_the_fixed_part_dominates():
+    row = plan("distill_sd14.py", "a100-80:1", 8, memory={"microbatch": 2})
+    assert row.peak_bytes <= 0.71 * 20_515 * MIB
+
+
+def test_synchronizing_costs_no_memory_and_dots_saves_some():
+    def deeplab(norm, remat):
+        overrides = {
+            "model.norm": norm,
+            "memory.remat": remat,
+            "model.backbone.depths": (1, 1, 8, 1),
+        }
+        return plan("segment_deeplabv3.py", "a100-80:4", 16, **overrides)
+
+    sync, local, dots = deeplab("sync", "none"), deeplab("local", "none"), deeplab("sync", "dots")
+    assert sync.peak_bytes <= 1.02 * local.peak_bytes
+    part = "activations_and_temporaries"
+    assert dots.parts[part] <= 0.85 * sync.parts[part]
+    assert dots.flops == sync.flops

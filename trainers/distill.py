@@ -70,7 +70,7 @@ def build(config: ConfigDict) -> Trainer:
 
     def loss(variables: Variables, terms: dict[str, jax.Array], batch: Batch, ctx: Context) -> Loss:
         count = len(batch["image"])
-        total = sum(config.loss[name] * term.sum() for name, term in terms.items())
+        total = jnp.stack([config.loss[name] * term for name, term in terms.items()]).sum()
         return Loss(
             Mean(total, count), {f"loss/{k}": Mean(x.sum(), count) for k, x in terms.items()}
         )

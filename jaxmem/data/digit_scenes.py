@@ -38,9 +38,9 @@ class DigitScenes(tfds.core.GeneratorBasedBuilder):
         rng = np.random.RandomState(count)
         for key in range(count):
             pool, (top, left) = pools[key % 10], rng.randint(_SIDE - _DIGIT + 1, size=2)
-            digit = Image.fromarray(pool[rng.randint(len(pool))])
+            digit = Image.fromarray(pool[rng.randint(len(pool))]).resize((_DIGIT, _DIGIT))
             ink = np.zeros((_SIDE, _SIDE, 1))
-            ink[top : top + _DIGIT, left : left + _DIGIT, 0] = digit.resize((_DIGIT, _DIGIT))
+            ink[top : top + _DIGIT, left : left + _DIGIT, 0] = np.asarray(digit)
             image = rng.uniform(0, 100, 3) + ink * rng.uniform(0.3, 0.6, 3)
             image += rng.normal(0, 8, image.shape)
             mask = (ink[..., 0] > 96) * (key % 10 + 1)

@@ -78,7 +78,8 @@ def paired_crop(size: Size) -> Transform:
 
     def transform(example: Example, rng: np.random.Generator) -> Example:
         spare = np.maximum(np.subtract(_pair(example)[1].shape, sides), 0)
-        return _boxed(example, *rng.integers(spare + 1), sides)
+        top, left = rng.integers(spare + 1)
+        return _boxed(example, top, left, sides)
 
     return transform
 

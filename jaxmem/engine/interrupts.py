@@ -58,7 +58,7 @@ class Interrupts:
         own = self._signal, 0 < self._period <= time.monotonic() - self._since
         if not self._mesh.is_multi_process:
             return own
-        rows = np.tile(np.int32(own), (len(self._mesh.local_devices), 1))
+        rows = np.tile(np.array(own, np.int32), (len(self._mesh.local_devices), 1))
         split = NamedSharding(self._mesh, P(AXIS))
         self._under_way.append(self._merge(jax.make_array_from_process_local_data(split, rows)))
         if len(self._under_way) < 2:

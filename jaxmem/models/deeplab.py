@@ -14,8 +14,8 @@ from jaxmem.batch_norm import SyncBatchNorm
 from jaxmem.models.layers import Compute, Keys, dropout
 
 NORMS = ("sync", "local", "flax_sync")
-_BLOCKS_IN_A_REMAT = 4
-"""Each remat keeps its input, and holds all that it recomputes at once. Four balances the two."""
+_BLOCKS_IN_A_REMAT = 8
+"""Each remat keeps its input, and holds all that it recomputes at once. Eight balances the two."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,50 @@
+"""The commands in the README, on shrunken models, and the script for accelerators."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+from processes import Process, environment
+from support import ROOT, flags
+from weights_support import write_images
+
+SMALL = {f"model.{x}": dict(width=8, depth=1, mlp_dim=8, num_heads=1) for x in ("image", "text")}
+SHRINK = {
+    "plan": SMALL,
+    "train": SMALL
+    | {"model_init": None, "total_steps": 2, "input.batch_size": 4, "input.data.holdout": 0.5},
+    "export": {},
+}
+
+
+@pytest.mark.compiler
+def test_the_readmes_commands_run(tmp_path):
+    """Its two `./run` commands are in `.ci/run`."""
+    readme, ci = (ROOT / "README.md").read_text(), (ROOT / ".ci" / "run").read_text()
+    first = re.findall(r"^(\./run [^#\n]*?) *(?:#.*)?$", readme, re.MULTILINE)
+    assert len(first) == 2
+    assert all(f"\n{command}" in ci for command in first)
+
+    image = write_images(tmp_path)[1]
+    for i in range(8):
+        (tmp_path / f"{i}.png").write_bytes(image.read_bytes())
+    (tmp_path / "pairs.csv").write_text(
+        "image,caption\n" + "".join(f"{i}.png,a {i}\n" for i in range(8))
+    )
+    commands = re.findall(r"^python -m jaxmem\.(\w+) (.*)$", readme, re.MULTILINE)
+    assert [name for name, _ in commands] == list(SHRINK)
+    for name, words in commands:
+        with Process(*shlex.split(words), *flags(SHRINK[name]), command=name, cwd=tmp_path) as run:
+            output = run.ends_with(0)
+        assert name != "plan" or "python -m jaxmem.train" in output
+    assert (tmp_path / "my-siglip" / "model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_accelerator_checks_run_in_their_reduced_form():
+    argv = sys.executable, ROOT / "benchmarks" / "accelerator.py", "--reduced"
+    done = subprocess.run(argv, capture_output=True, text=True, env=environment())
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (done.stdout.count("allowed"), done.stdout.count("measured")) == (4, 4)
