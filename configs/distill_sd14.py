@@ -3,7 +3,7 @@
 Arguments, as in distill_sd14.py:student=tiny,teacher=./my-pipeline
   student  base, small or tiny
   teacher  the id or folder of a diffusers pipeline, whose sizes are then used
-  res      another image size than the teacher's
+  res      another image size than the teacher's: one side, or (height,width)
 """
 
 from ml_collections import ConfigDict
@@ -21,7 +21,7 @@ _PROMPTS = [
 
 
 def get_config(arg: str | None = None) -> ConfigDict:
-    args = parse_arg(arg, student="base", teacher=_DEFAULT, res=0)
+    args = parse_arg(arg, student="base", teacher=_DEFAULT, res=None)
     config = base_config(trainer="distill")
     config.model_init = args.teacher
     if args.teacher != _DEFAULT:  # Its sizes are the defaults, so that planning needs no network.
@@ -29,10 +29,14 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.model.student = args.student
     res = config.model.image.res = args.res or config.model.image.res or 512
 
-    shorter = res if isinstance(res, int) else max(res)
-    image = f'decode|resize_small({shorter},"bilinear",True)|central_crop({res})|flip_lr'
-    text = f"tokenize({config.model.text.max_len},{args.teacher.rstrip('/') + '/tokenizer'!r})"
-    config.input.pp = f'{image}|value_range(-1,1)|{text}|keep("image","labels")'
+    # References, so that the preprocessing follows overrides of model_init and of a square size.
+    sides = config.model.image.get_ref("res").to_str()
+    shorter = sides if isinstance(res, int) else str(max(res))
+    image = "decode|resize_small(" + shorter + ',"bilinear",True)|central_crop(' + sides + ")"
+    text = (
+        f'tokenize({config.model.text.max_len},r"' + config.get_ref("model_init") + '/tokenizer")'
+    )
+    config.input.pp = image + "|flip_lr|value_range(-1,1)|" + text + '|keep("image","labels")'
     config.input.batch_size = 256
     config.total_steps = 50_000
 

@@ -15,6 +15,8 @@ from jax.ad_checkpoint import checkpoint_name
 __all__ = ["SyncBatchNorm", "convert_model"]
 
 _M = TypeVar("_M", bound=nn.Module)
+_SYNCHRONIZED = jax.make_user_context()
+"""Part of the key of `jit`'s cache, so that a model and its conversion share no trace."""
 
 
 class SyncBatchNorm(nn.BatchNorm):
@@ -61,7 +63,7 @@ def convert_model(model: _M, axis_name: Any) -> _M:
     def synchronized(method: Callable[..., Any]) -> Callable[..., Any]:
         @nn.nowrap
         def call(*args: Any, **kwargs: Any) -> Any:
-            with nn.intercept_methods(intercept):
+            with nn.intercept_methods(intercept), _SYNCHRONIZED(axis_name):
                 return method(*args, **kwargs)
 
         return call

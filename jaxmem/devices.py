@@ -71,10 +71,13 @@ def start(fake_devices: int | None = None, without_accelerator: int = 0) -> list
 
 
 def cache_compiles() -> None:
-    """Keeps compiled programs on disk, unless JAX's own settings say where, or say not to."""
+    """Keeps compiled programs on disk, unless JAX's own settings say where, or say not to.
+
+    JAX writes them from process 0 alone, so several processes need the user to name a shared folder.
+    """
     import jax
 
-    if not jax.config.values["jax_compilation_cache_dir"]:
+    if not (jax.config.values["jax_compilation_cache_dir"] or jax.distributed.is_initialized()):
         with contextlib.suppress(OSError):  # Without one, a run only starts more slowly.
             (folder := cache_folder() / "programs").mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -60,8 +60,10 @@ def settings(args: argparse.Namespace, env: Mapping[str, str], on_tpu: bool) -> 
             "they also need --num_processes N, and each a --process_id from 0 to N - 1."
         )
     found = dict(coordinator_address=address, num_processes=count, process_id=rank)
-    # Processes that share a machine take a GPU each, unless the launcher has given each its own.
-    if neighbours > 1 and not re.fullmatch("[^,]+", env.get("CUDA_VISIBLE_DEVICES", "")):
+    # Processes that share a machine take a GPU each, unless each has been given its own.
+    visible = env.get("CUDA_VISIBLE_DEVICES")
+    assigned = env.keys() & {"JAX_LOCAL_DEVICE_IDS", "SLURM_GPUS_PER_TASK"}
+    if neighbours > 1 and not assigned and (not visible or len(visible.split(",")) >= neighbours):
         found["local_device_ids"] = [place]
     if address.startswith(("localhost:", "127.0.0.1:")):  # JAX would listen on every interface.
         found["coordinator_bind_address"] = address

@@ -18,6 +18,7 @@ _ENVIRONMENT = {
 }
 
 if __name__ == "__mp_main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the trainer closes its workers.
+    for number in signal.SIGINT, signal.SIGTERM:  # The trainer saves, and then closes its workers.
+        signal.signal(number, signal.SIG_IGN)
     os.environ.update(_ENVIRONMENT)
     devices.import_jax()  # grain would import it too, but noisily.

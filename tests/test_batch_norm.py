@@ -149,6 +149,27 @@ class Outer(nn.Module):
         return self.body(x)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_model_and_its_conversion_share_no_trace_of_a_jitted_part(order):
+    part = nn.jit(Network)
+
+    class Whole(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return part()(x)
+
+    variables = jax.jit(Whole().init)(jax.random.key(0), X)
+
+    def is_synchronized(model):
+        apply = mapped(
+            lambda x: model.apply(variables, x, mutable=True)[0], 4, P("data"), P("data")
+        )
+        return "all_reduce" in jax.jit(apply).lower(X).as_text()
+
+    models = [Whole(), convert_model(Whole(), "data")]
+    assert [is_synchronized(model) for model in models[::order]] == [False, True][::order]
+
+
 def test_unnamed_layers_keep_their_variables():
     a, b = (
         jax.eval_shape(Network(kind).init, jax.random.key(0), X)

@@ -174,3 +174,14 @@ def test_blank_empties_its_share_of_captions():
     pipeline, rng = pp.parse("blank(0.25)"), np.random.default_rng(0)
     captions = [pipeline.host({"caption": "a"}, rng)["caption"] for _ in range(2000)]
     assert (captions.count(""), captions.count("a")) == pytest.approx((500, 1500), abs=60)
+
+
+def test_the_preprocessing_follows_the_pipeline_and_the_size():
+    config = load_config(
+        "configs/distill_sd14.py", {"model_init": "./mine", "model.image.res": "256"}
+    )
+    assert '"./mine/tokenizer"' in config.input.pp
+    assert "central_crop(256)" in config.input.pp
+    assert (
+        "central_crop((512, 768))" in load_config("configs/distill_sd14.py:res=(512,768)").input.pp
+    )

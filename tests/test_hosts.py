@@ -46,6 +46,7 @@ def test_launchers_are_recognised():
     assert settings(**slurm(2, 4, "a1,b[2-3]"))["coordinator_address"] == "a1:61445"
     assert settings(**slurm(2, 4))["local_device_ids"] == [1]
     assert "local_device_ids" not in settings(**slurm(2, 4), CUDA_VISIBLE_DEVICES="5")
+    assert "local_device_ids" not in settings(**slurm(2, 4), SLURM_GPUS_PER_TASK="4")
     assert settings(on_tpu=True, TPU_WORKER_HOSTNAMES="a,b") == {}
 
     world = dict(SIZE="4", RANK="2", LOCAL_SIZE="2", LOCAL_RANK="0")

@@ -68,6 +68,7 @@ def test_remap_changes_each_label_once():
         (LABELS.T, r"another size.*2 × 3 against 3 × 2"),
         (LABELS + 3, r"outside the classes \(5, with 3"),
         (np.dstack([LABELS, LABELS * 0, LABELS]), "mask of colours"),
+        (np.dstack([LABELS * 0, LABELS]), "alpha channel"),
     ],
 )
 def test_a_bad_mask_is_named_with_its_file(tmp_path, caplog, mask, fault):
@@ -94,6 +95,8 @@ def test_a_bad_mask_is_named_with_its_file(tmp_path, caplog, mask, fault):
         ("JPEGImages/{}.JPG", "SegmentationClass/{}.png", dict(path="")),
         ("a/city/{}.jpg", "b/city/{}_mask.png", dict(path="a", mask_path="b")),
         ("{}.png", "truth/{}.png", dict(path="", mask_path="truth")),
+        ("a/{}_leftImg8bit.png", "b/{}_gtFine_labelTrainIds.png", dict(path="a", mask_path="b")),
+        ("{}.jpg", "{}.bmp", dict(path="", mask_path="")),
         ("{}.jpg", "{}.png", dict(path="", mask_path="")),
         ("{}.png", "{}_mask.png", dict(path="", mask_path="")),
     ],
@@ -109,6 +112,18 @@ def test_usual_layouts_pair_by_name(tmp_path, caplog, image, mask, data):
     found = sorted((x["mask"].max(), round(x["image"].mean() / 50)) for x in examples)
     assert found == [(0, 0), (1, 1), (2, 2)]
     assert "Left out 1 images" in caplog.text
+
+
+def test_splits_are_not_merged(tmp_path):
+    for name in (
+        "images/training",
+        "images/validation",
+        "annotations/training",
+        "annotations/validation",
+    ):
+        write(tmp_path / name / "a.png", LABELS)
+    with pytest.raises(UserError, match="splits training, validation"):
+        open_source(dict(path=str(tmp_path)))
 
 
 def test_folders_without_a_pair_are_refused(tmp_path):

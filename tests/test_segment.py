@@ -116,3 +116,19 @@ def test_the_released_backbone_matches_transformers_and_dilation_only_adds_place
     for stride in 32, 8:
         found = jax.jit(ResNet(Mode(Compute()), (3, 4, 6, 3), 64, stride).apply)(variables, image)
         assert relative_error(found[:, :: 32 // stride, :: 32 // stride], expected) < 1e-4
+
+
+def test_the_preprocessing_follows_the_models_keys():
+    config = load_config(
+        "configs/segment_deeplabv3.py", {"model.num_classes": "40", "model.image.res": "65"}
+    )
+    assert "decode_mask(40)|paired_rescale(0.5,2,65)|paired_crop(65)" in config.input.pp
+    assert "decode_mask(40)|paired_fit(65)" in config.evals.heldout.pp
+    assert "(2,remap={255:1})" in load_config("configs/segment_deeplabv3.py:binary").input.pp
+
+
+def test_black_and_white_masks_are_warned_of_once(caplog):
+    check = Step(tiny_segment(), jax.devices()[:1]).trainer.check_batch
+    for _ in range(2):
+        check({"mask": np.uint8([0, 255])})
+    assert caplog.text.count("remap={255: 1}") == 1

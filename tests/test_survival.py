@@ -1,5 +1,6 @@
 """Kills, full disks, damaged checkpoints, non-finite steps and long runs."""
 
+import errno
 import json
 import logging
 import os
@@ -11,6 +12,7 @@ import sys
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from etils import epath
 from processes import Process, environment, wait_for
@@ -19,7 +21,7 @@ from support import ROOT, TOY, controls, flags, random_batch, random_state, read
 import jaxmem
 from jaxmem.config import load_config
 from jaxmem.config.load import override
-from jaxmem.engine import loop
+from jaxmem.engine import checkpoint, loop
 from jaxmem.engine.checkpoint import read_variables
 from jaxmem.engine.inputs import Inputs
 from jaxmem.engine.step import Step
@@ -84,6 +86,22 @@ def test_without_a_whole_checkpoint_nothing_is_touched(finished, tmp_path):
     with pytest.raises(UserError, match="No checkpoint"):
         train(folder)
     assert (saved(folder), read_metrics(folder)) == (["4", "6"], read_metrics(finished))
+
+
+def test_a_passing_fault_is_not_taken_for_damage(finished, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    monkeypatch.setattr(checkpoint, "_verify", fail)
+    with pytest.raises(RunFailed, match="Stale file handle"):
+        train(folder := shutil.copytree(finished, tmp_path / "run"))
+    assert saved(folder) == ["4", "6"]
+
+
+def test_data_of_another_size_is_another_run(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "open_source", lambda data: [{}] * 7)
+    with pytest.raises(UserError, match="were 30,000, are 7"):
+        train(shutil.copytree(finished, tmp_path / "run"))
 
 
 def test_a_newer_format_is_refused(finished, tmp_path):
@@ -174,16 +192,21 @@ def test_a_full_disk_loses_nothing(finished, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_workdir_in_use_is_refused_and_ctrl_c_saves(tmp_path):
-    keys = {"total_steps": 10**6, "ckpt_steps": 0, "input.workers": 1}
-    with Process(
-        f"--config={TOY}", *flags(keys), f"--workdir={tmp_path}", start_new_session=True
-    ) as run:
+@pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 0), (signal.SIGTERM, 1)])
+def test_a_workdir_in_use_is_refused_and_a_signal_saves(tmp_path, number, workers):
+    keys = {"total_steps": 10**6, "ckpt_steps": 0, "input.workers": workers}
+    with Process(f"--config={TOY}", *flags(keys), f"--workdir={tmp_path}") as run:
         wait_for(lambda: (x := tmp_path / "metrics.jsonl").exists() and x.stat().st_size, run)
         with pytest.raises(UserError, match="in use by another run"):
             train(tmp_path, keys)
-        os.killpg(run.pid, signal.SIGINT)  # As a terminal does: to its workers too.
-        assert "Traceback" not in run.ends_with(130)
+        children = psutil.Process(run.pid).children()
+        for child in children:  # Terminals and schedulers signal the workers too.
+            child.send_signal(number)
+        lines = len(read_metrics(tmp_path))
+        wait_for(lambda: (tmp_path / "metrics.jsonl").read_text().count("\n") > lines + 1, run)
+        run.send_signal(number)
+        assert "Traceback" not in run.ends_with(128 + number)
+        assert not psutil.wait_procs(children, timeout=20)[1]
     assert saved(tmp_path) == [str(read_metrics(tmp_path)[-1]["step"])]
 
 
@@ -208,7 +231,8 @@ def test_ten_thousand_steps_need_no_more_memory_and_no_more_compiles(tmp_path):
     with Process(*argv, env={"JAX_LOG_COMPILES": "1"}) as run:
         starting, training = run.ends_with(0).split("step 0/10000", 1)
     assert starting.count("Finished XLA compilation of jit(step)") == 1
-    assert "XLA compilation" not in training
+    assert "jit(step)" not in training
+    assert training.count("XLA compilation") < 10  # Orbax slices each shape at its first save.
     sizes = {line["step"]: line["memory/host_bytes"] for line in read_metrics(tmp_path)}
     assert sizes[10_000] - sizes[3000] < 10 * 2**20
 

@@ -1,5 +1,7 @@
 """DeepLabv3: cross-entropy over the labelled pixels of the global batch, with BatchNorm."""
 
+import itertools
+import logging
 from typing import Any
 
 import jax
@@ -77,8 +79,15 @@ def build(config: ConfigDict) -> Trainer:
         metrics = {"pixel_accuracy": Mean(right, valid)}
         return Loss(Mean(entropy, valid), metrics, state=updates["batch_stats"])
 
+    batches_checked = itertools.count()
+
     def check_batch(batch: Batch) -> None:
         highest = batch["mask"].max(where=batch["mask"] != IGNORED, initial=0)
+        if not (next(batches_checked) or highest):
+            logging.getLogger("jaxmem").warning(
+                "The first batch has no label but 0 and 255, which is ignored. If 255 is the "
+                "foreground, give decode_mask remap={255: 1}, as segment_deeplabv3.py:binary does."
+            )
         if highest >= model.num_classes:
             raise UserError(
                 f"A mask has the label {highest}, but model.num_classes is {model.num_classes}. "

@@ -11,7 +11,7 @@ from jaxmem.data.registry import Example
 from jaxmem.data.sources import NO_CAPTION, BadRecord
 from jaxmem.errors import UserError
 
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 class FolderSource:
@@ -84,7 +84,7 @@ class FolderSource:
         return files.caption_text(data, path).splitlines()[0].strip()
 
     def _check_classes(self, captioned: int) -> None:
-        if self.class_names and {name.lower() for name in self.class_names} <= _SPLIT_NAMES:
+        if self.class_names and {name.lower() for name in self.class_names} <= SPLIT_NAMES:
             raise UserError(
                 f"The subfolders of {self._path} are splits, not classes. Give one of them, such "
                 f"as {self._path}/{self.class_names[0]}."

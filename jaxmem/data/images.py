@@ -61,7 +61,16 @@ def decode_labels(data: bytes) -> np.ndarray:
         return labels
     if labels.shape[2] > 2 and (labels[..., 1:3] != labels[..., :1]).any():
         raise BadImageError("mask of colours", "save its class indices as a grey or palette PNG")
+    if labels.shape[2] in (2, 4) and np.ptp(labels[..., -1]) and not np.ptp(labels[..., 0]):
+        raise BadImageError("mask in the alpha channel", "save it as a grey or palette PNG")
     return labels[..., 0]
+
+
+def check_mask_size(mask: np.ndarray, sides: tuple[int, ...]) -> None:
+    """Raises BadImageError unless the mask has its image's height and width."""
+    if mask.shape != sides:
+        sizes = (f"{width} × {height}" for height, width in (mask.shape, sides))
+        raise BadImageError("mask of another size than its image", " against ".join(sizes))
 
 
 def _decoded(data: bytes, convert: Callable[[Image.Image], Image.Image]) -> Image.Image:

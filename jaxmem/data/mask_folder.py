@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxmem.data import files, holdout
+from jaxmem.data.folder import SPLIT_NAMES
 from jaxmem.data.registry import Example
 from jaxmem.errors import UserError
 
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
 _MASK_FOLDERS = ("masks", "mask", "annotations", "labels", "segmentationclass")
-_ENDINGS = ("", "_mask", "_label", "_seg")
+_ENDINGS = ("", "_mask", "_label", "_seg", "_gtFine_labelTrainIds")
 
 
 def find_folders(names: Sequence[str]) -> tuple[str, str] | None:
@@ -43,8 +44,11 @@ class MaskFolderSource:
             image_names = [name for name in image_names if not name.startswith(inside)]
 
         pairs = {}
-        for image in sorted(image_names, key=lambda name: files.suffix(name) == "png"):
-            stems = (os.path.splitext(image)[0] + ending for ending in _ENDINGS)
+        for image in sorted(image_names, key=_likeliest_image_first):
+            stems = (
+                os.path.splitext(image)[0].removesuffix("_leftImg8bit") + ending
+                for ending in _ENDINGS
+            )
             found = [
                 x for stem in stems for x in by_stem.get(stem, ()) if not (known and x == image)
             ]
@@ -54,7 +58,12 @@ class MaskFolderSource:
         if not pairs:
             raise UserError(
                 f"No image in {images} has a mask of the same name in {masks}. Their first files "
-                f"are {image_names[:1]} and {mask_names[:1]}."
+                f"are {image_names[:1]} and {mask_names[:1]}. data.path and data.mask_path choose the two folders."
+            )
+        if len(splits := {name.partition("/")[0].lower() for name in pairs} & SPLIT_NAMES) > 1:
+            raise UserError(
+                f"{images} holds the splits {', '.join(sorted(splits))}. Give one of them as "
+                "data.path, and its masks as data.mask_path."
             )
         used = {*pairs, *(pairs.values() if images == masks else ())}
         if lacking := [name for name in image_names if name not in used]:
@@ -82,6 +91,10 @@ class MaskFolderSource:
     def _paths(self, index: int) -> list[str]:
         pairs = zip(self._folders, self._names[index], strict=True)
         return [f"{folder}/{os.fsdecode(name)}" for folder, name in pairs]
+
+
+def _likeliest_image_first(name: str) -> tuple[bool, bool]:
+    return files.suffix(name) not in ("jpg", "jpeg"), files.suffix(name) == "png"
 
 
 def _pictures(names: Sequence[str]) -> list[str]:

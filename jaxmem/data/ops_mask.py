@@ -47,9 +47,7 @@ def decode_mask(
         for old, new in changes.items():
             mask[found == old] = new
         image, _ = _pair(example | {"mask": mask})
-        if mask.shape != image.shape[:2]:
-            sizes = (f"{x.shape[1]} × {x.shape[0]}" for x in (mask, image))
-            raise BadRecord("mask of another size than its image", " against ".join(sizes))
+        images.check_mask_size(mask, image.shape[:2])
         if (wrong := (mask != IGNORED) & ((mask < 0) | (mask >= num_classes))).any():
             detail = f"{mask[wrong].max()}, with {num_classes} classes and {IGNORED} ignored"
             raise BadRecord("label outside the classes", detail)

@@ -66,6 +66,8 @@ def survey(source: Source, listing: TextIO | None, sample: bool) -> Findings:
     def look(example: Example, image: Image.Image | None) -> dict[str, Any]:
         if image is None:
             raise images.BadImageError("no image")
+        if isinstance(mask := example.get("mask"), bytes):
+            images.check_mask_size(images.decode_labels(mask), (image.height, image.width))
         facts = {"caption": _caption(example), "width": image.width, "height": image.height}
         if listing:
             facts["mean_rgb"] = _mean_rgb(image)

@@ -1,6 +1,7 @@
 """Orbax checkpoints. They hold global arrays by name, so any devices can restore them."""
 
 import contextlib
+import errno
 import json
 import logging
 import os
@@ -81,20 +82,35 @@ def _newest_good(folder: epath.Path, read: Callable[[epath.Path], _T]) -> tuple[
     for step in _steps(folder):
         try:
             return step, read(folder / str(step))
-        except (UserError, MemoryError, jax.errors.JaxRuntimeError):
+        except (UserError, RunFailed, MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax, TensorStore and JSON have no error class in common.
+            if _may_pass(error):
+                raise RunFailed(
+                    f"Cannot read {folder / str(step)}: {_brief(error)}. Try again."
+                ) from error
             _log.warning("The checkpoint %s is damaged: %s", folder / str(step), _brief(error))
     raise UserError(
         f"No checkpoint in {folder} can be read. Restore it from a copy, or give a new --workdir."
     )
 
 
+def _errno(error: BaseException) -> int | None:
+    found = re.search(r"(?:OS error |os_error_code='|Errno )(\d+)", str(error.__cause__ or error))
+    return int(found[1]) if found else None
+
+
+def _may_pass(error: BaseException) -> bool:
+    """A fault of the system or the network says nothing against the checkpoint."""
+    remote = re.match("UNAVAILABLE|DEADLINE|UNAUTH|PERMISSION", str(error.__cause__ or error))
+    return bool(remote) or _errno(error) not in (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
+
+
 def _brief(error: BaseException) -> str:
     """TensorStore's messages run to pages. The system's own reason, if there is one, suffices."""
     text = str(error.__cause__ or error) or repr(error)
-    if reason := re.search(r"(?:OS error |os_error_code=')(\d+)", text):
-        return os.strerror(int(reason[1]))
+    if number := _errno(error):
+        return os.strerror(number)
     return re.split(r"\n| \[\w+ ?\w*=", text)[0][:300]
 
 
@@ -133,11 +149,16 @@ class Checkpoints:
         """The step of the newest checkpoint, or 0."""
         return max(_steps(self._folder), default=0)
 
-    def save(self, step: int, state: TrainState) -> None:
+    @property
+    def examples(self) -> int:
+        """The size of the training data when the newest checkpoint was saved, or 0 if unknown."""
+        return int(_newest_good(self._folder, _notes)[1].get("examples", 0))
+
+    def save(self, step: int, state: TrainState, examples: int = 0) -> None:
         """Returns once the state is copied to the host. The writing goes on in the background."""
         self.wait()
         arrays, self._writing = _by_name(state), step
-        notes = dict(format=FORMAT, checksums=_over_hosts(_checksums(arrays)))
+        notes = dict(format=FORMAT, examples=examples, checksums=_over_hosts(_checksums(arrays)))
         with self._reporting():
             args = ocp.args.StandardSave(trees.unflatten(arrays))
             self._writer.save(

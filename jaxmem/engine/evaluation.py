@@ -7,13 +7,13 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxmem import evaluators, trees
+from jaxmem import evaluators, hosts, trees
 from jaxmem.config import durations
 from jaxmem.config.load import override, plain
 from jaxmem.engine.checkpoint import read_variables
 from jaxmem.engine.step import Step
 from jaxmem.engine.workdir import differences, locate
-from jaxmem.errors import UserError
+from jaxmem.errors import RunFailed, UserError
 from jaxmem.trainer import Variables
 
 _WHEN = durations.spellings(*durations.EVAL_DURATIONS)
@@ -71,6 +71,8 @@ def evaluate(config: ConfigDict, devices: Sequence[Any], path: str | None) -> di
         variables = step.pretrained()
     else:
         done, variables = read_variables(workdir)
+        if any(other != [done] for other in hosts.everyone(done)):
+            raise RunFailed(f"The hosts found different checkpoints in {path}. Try again.")
         found, wanted = (trees.flatten(x._asdict()) for x in (variables, step.state.variables))
         if mismatch := trees.describe_mismatch(found, wanted):
             raise UserError(f"The checkpoint in {path} is not of this config's model:{mismatch}")

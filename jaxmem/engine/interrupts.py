@@ -34,7 +34,8 @@ class Interrupts:
             if number == self._signal == signal.SIGINT:
                 raise KeyboardInterrupt
             self._signal = number
-            os.write(2, b"\nSaving a checkpoint, then stopping.\n")
+            with contextlib.suppress(OSError):  # The same signal may have ended a `tee`.
+                os.write(2, b"\nSaving a checkpoint, then stopping.\n")
 
         is_main = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()

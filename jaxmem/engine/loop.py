@@ -119,7 +119,9 @@ class _Run:
         self.start = self.checkpoints.latest
         if self.start:
             self.checkpoints.check(self.step.state)
-            resuming.check_config(self.workdir, config, change_config)
+            examples = self.checkpoints.examples, len(self.source)
+            resuming.check_config(self.workdir, config, examples, change_config)
+        self.pretrained = None if self.start else self.step.pretrained()
         self.loading = stack.enter_context(contextlib.ExitStack())
         self.inputs = Inputs(self.step, self.source, self.start, self.loading)
         self.evaluation = Evaluation(self.step, self.workdir)
@@ -132,7 +134,6 @@ class _Run:
 
     def load(self, force: bool) -> None:
         """Compiles the step, and puts the state on the devices."""
-        pretrained = None if self.start else self.step.pretrained()
         self.compiled, self.peak = memory.compile_if_it_fits(self.step, force)
         if self.start:
             start, self.state = self.checkpoints.restore(self.step.state)
@@ -140,7 +141,7 @@ class _Run:
                 self.loading.close()
                 self.start, self.inputs = start, Inputs(self.step, self.source, start, self.loading)
         else:
-            self.state = self.step.init(pretrained)
+            self.state, self.pretrained = self.step.init(self.pretrained), None
         if self.start >= self.total:
             _log.warning("The run is at step %d already, so nothing is left to train.", self.start)
         elif hosts.leads():
@@ -184,7 +185,7 @@ class _Run:
             # After the log line, which a resume from here would not write again, and before the
             # evaluators, whose failure must not cost any training.
             if save:
-                self.checkpoints.save(done, self.state)
+                self.checkpoints.save(done, self.state, len(self.source))
                 interrupts.saved()
             if not signal:
                 self._evaluate(done)

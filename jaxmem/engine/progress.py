@@ -1,5 +1,6 @@
 """What a person sees of a run as it goes: the progress bar, and a profile on request."""
 
+import contextlib
 import logging
 import sys
 import time
@@ -34,7 +35,8 @@ class Progress:
         self._since = done, time.perf_counter()
 
     def advance(self) -> None:
-        self._bar.update()
+        with contextlib.suppress(OSError):  # Nobody may be reading any more.
+            self._bar.update()
 
     def report(self, done: int, loss: float) -> dict[str, float]:
         speed = (done - self._since[0]) * self._batch / (time.perf_counter() - self._since[1])
@@ -42,7 +44,8 @@ class Progress:
         return {"img/sec/core": speed / self._devices}
 
     def close(self) -> None:
-        self._bar.close()
+        with contextlib.suppress(OSError):
+            self._bar.close()
 
 
 class Profile:

@@ -19,9 +19,16 @@ _FREE = (
 """The keys that change only a run's cost, its reports or its length."""
 
 
-def check_config(workdir: epath.Path, config: ConfigDict, confirmed: bool) -> None:
-    """Shows the changes that would alter the run, and refuses them unless they are confirmed."""
+def check_config(
+    workdir: epath.Path, config: ConfigDict, examples: tuple[int, int], confirmed: bool
+) -> None:
+    """Shows the changes that would alter the run, and refuses them unless they are confirmed.
+
+    `examples` is the size of the data then and now, on which the order of the examples depends.
+    """
     changed = workdirs.differences(workdir, config, _FREE)
+    if examples[0] not in (0, examples[1]):
+        changed += "\n  examples in input.data: were {:,}, are {:,}".format(*examples)
     if changed and not confirmed:
         raise UserError(
             f"The run in {workdir} has another config. Give a new --workdir, or "

@@ -19,6 +19,8 @@ from jaxmem import hosts, trees
 from jaxmem.config.load import override, plain
 from jaxmem.errors import UserError
 
+_NFS_CACHE_SECONDS = 65
+
 
 def fresh_name(config_spec: str) -> str:
     """Returns a folder under runs/ that no other run has."""
@@ -37,21 +39,30 @@ def prepare(path: str) -> Iterator[epath.Path]:
 
     All hosts call it together.
     """
-    workdir, token = locate(path), secrets.randbits(32)
+    token = secrets.randbits(31) + 1
     with contextlib.ExitStack() as stack:
-        if hosts.leads():
-            _claim(workdir, path, token, stack)
-        token = hosts.everyone(token)[0][0]
-        if not hosts.leads() and f".probe-{token}" not in _names_in(workdir):
-            raise UserError(f"All hosts must see the same {path}. Give a shared --workdir.")
+        try:
+            if hosts.leads():
+                _claim(locate(path), path, token, stack)
+        except UserError:
+            hosts.everyone(0)
+            raise
+        if not (token := hosts.everyone(token)[0][0]):
+            raise UserError(f"Process 0 cannot use the workdir {path}, and says why.")
+        workdir = locate(path)  # Only now, or NFS would remember that it does not exist.
+        _await(workdir / f".probe-{token}", path)
         hosts.everyone(token)
         if hosts.leads():
             (workdir / f".probe-{token}").unlink()
         yield workdir
 
 
-def _names_in(folder: epath.Path) -> list[str]:
-    return [path.name for path in folder.iterdir()] if folder.exists() else []
+def _await(probe: epath.Path, path: str) -> None:
+    deadline = time.monotonic() + _NFS_CACHE_SECONDS
+    while not probe.exists():
+        if time.monotonic() > deadline:
+            raise UserError(f"All hosts must see the same {path}. Give a shared --workdir.")
+        time.sleep(1)
 
 
 def _claim(workdir: epath.Path, path: str, token: int, stack: contextlib.ExitStack) -> None:

@@ -96,10 +96,15 @@ def describe(source: str) -> dict[str, Any]:
             ("noise", noise, NOISE_KEYS),
         )
     }
-    stages, heads = len(model["unet"]["widths"]), model["unet"]["num_heads"]
+    if not all(isinstance(model[name]["widths"], list | tuple) for name in ("unet", "vae")):
+        raise UserError(f"{source} has no list of block_out_channels. {_SUPPORTED}")
+    stages, heads = len(model["unet"]["widths"]), np.ravel(model["unet"]["num_heads"]).tolist()
+    model["unet"]["num_heads"] = heads[0]
     fixed = _UNET_FIXED | block_types(stages, stages - 1)
     fixed |= dict.fromkeys(("in_channels", "out_channels"), model["vae"]["channels"])
-    fixed["attention_head_dim"] = heads[0] if isinstance(heads, list) else heads
+    if len(set(heads)) > 1:
+        fixed["attention_head_dim"] = heads[0]
+    noise.setdefault("beta_schedule", "linear")
     for config, wanted in (unet, fixed), (vae, _VAE_FIXED), (noise, _NOISE_FIXED):
         for key, value in wanted.items():
             if config.get(key, value) != value:
