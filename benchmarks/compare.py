@@ -60,6 +60,10 @@ def losses(rounds: int) -> None:
 
 
 def _our_step() -> dict[str, Run]:
+    from jaxmem import devices
+
+    devices.import_jax()
+    devices.cache_compiles()
     import contenders
 
     return with_peak(contenders.bare_steps(make_step(SIGLIP, PLAIN, 1)))

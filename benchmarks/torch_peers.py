@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ def open_clip_losses(rank: int, store: str, examples: int, width: int) -> dict[s
     """Returns each variant with its gradient, for one of two processes with a thread each."""
     import torch
 
+    warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
     package = importlib.util.find_spec("open_clip")  # Importing all of it would need torchvision.

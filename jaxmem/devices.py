@@ -73,7 +73,7 @@ def start(fake_devices: int | None = None, without_accelerator: int = 0) -> list
 def cache_compiles() -> None:
     """Keeps compiled programs on disk, unless JAX's own settings say where, or say not to.
 
-    JAX writes them from process 0 alone, so several processes need the user to name a shared folder.
+    JAX writes them from process 0 alone, so for several the user must name a shared folder.
     """
     import jax
 

@@ -58,7 +58,8 @@ class MaskFolderSource:
         if not pairs:
             raise UserError(
                 f"No image in {images} has a mask of the same name in {masks}. Their first files "
-                f"are {image_names[:1]} and {mask_names[:1]}. data.path and data.mask_path choose the two folders."
+                f"are {image_names[:1]} and {mask_names[:1]}. "
+                "data.path and data.mask_path choose the two folders."
             )
         if len(splits := {name.partition("/")[0].lower() for name in pairs} & SPLIT_NAMES) > 1:
             raise UserError(
