@@ -37,10 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     devices.import_jax()
     from jaxmem.config import load_config
-    from jaxmem.engine import checkpoint, loop, workdir
+    from jaxmem.engine import loop, storage_faults, workdir
     from jaxmem.engine.memory import DoesNotFit
 
-    checkpoint.silence_orbax()
+    storage_faults.silence_orbax()
     config = load_config(args.config, args.overrides)
     hosts.join(args)
     devices.cache_compiles()

@@ -1,12 +1,9 @@
 """Orbax checkpoints. They hold global arrays by name, so any devices can restore them."""
 
 import contextlib
-import errno
 import json
 import logging
-import os
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -17,6 +14,7 @@ from etils import epath
 
 from jaxmem import hosts, trees
 from jaxmem.engine.step import TrainState
+from jaxmem.engine.storage_faults import brief, may_pass
 from jaxmem.errors import RunFailed, UserError
 from jaxmem.trainer import Variables
 
@@ -85,45 +83,14 @@ def _newest_good(folder: epath.Path, read: Callable[[epath.Path], _T]) -> tuple[
         except (UserError, RunFailed, MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax, TensorStore and JSON have no error class in common.
-            if _may_pass(error):
+            if may_pass(error):
                 raise RunFailed(
-                    f"Cannot read {folder / str(step)}: {_brief(error)}. Try again."
+                    f"Cannot read {folder / str(step)}: {brief(error)}. Try again."
                 ) from error
-            _log.warning("The checkpoint %s is damaged: %s", folder / str(step), _brief(error))
+            _log.warning("The checkpoint %s is damaged: %s", folder / str(step), brief(error))
     raise UserError(
         f"No checkpoint in {folder} can be read. Restore it from a copy, or give a new --workdir."
     )
-
-
-def _errno(error: BaseException) -> int | None:
-    found = re.search(r"(?:OS error |os_error_code='|Errno )(\d+)", str(error.__cause__ or error))
-    return int(found[1]) if found else None
-
-
-def _may_pass(error: BaseException) -> bool:
-    """A fault of the system or the network says nothing against the checkpoint."""
-    remote = re.match("UNAVAILABLE|DEADLINE|UNAUTH|PERMISSION", str(error.__cause__ or error))
-    return bool(remote) or _errno(error) not in (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
-
-
-def _brief(error: BaseException) -> str:
-    """TensorStore's messages run to pages. The system's own reason, if there is one, suffices."""
-    text = str(error.__cause__ or error) or repr(error)
-    if number := _errno(error):
-        return os.strerror(number)
-    return re.split(r"\n| \[\w+ ?\w*=", text)[0][:300]
-
-
-def silence_orbax() -> None:
-    """A failed read or write is reported once, here. This drops its echoes from other threads."""
-
-    def is_echo(error: Any) -> bool:
-        return isinstance(error, RuntimeError) and str(error) == "Event loop is closed"
-
-    report, report_unraisable = sys.excepthook, sys.unraisablehook
-    sys.excepthook = lambda *args: None if is_echo(args[1]) else report(*args)
-    sys.unraisablehook = lambda x: None if is_echo(x.exc_value) else report_unraisable(x)
-    logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
 
 
 class Checkpoints:
@@ -193,7 +160,7 @@ class Checkpoints:
             if hosts.leads():
                 self._remove_drafts()
             raise RunFailed(
-                f"Cannot save step {step} in {self._folder}: {_brief(error)}\nEarlier checkpoints "
+                f"Cannot save step {step} in {self._folder}: {brief(error)}\nEarlier checkpoints "
                 f"are whole. If the disk is full, make room. The same command then goes on from "
                 f"step {self.latest}."
             ) from error

@@ -9,7 +9,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmem.errors import UserError, unknown
-from jaxmem.losses._sweep import LOWEST, Layout, Pairs, Total, vary, varying_axes
+from jaxmem.losses._sweep import LOWEST, Layout, Total, vary, varying_axes
+from jaxmem.losses._tiles import Pairs
 
 Result = Float[Array, ""] | tuple[Float[Array, ""], dict[str, Float[Array, ""]]]
 RIVAL = Total(add=jnp.maximum)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
 from jaxmem.losses import _common
-from jaxmem.losses._sweep import LOWEST, Arrays, Layout, Pairs, Total, sweep
+from jaxmem.losses._sweep import LOWEST, Arrays, Layout, Total, sweep
+from jaxmem.losses._tiles import Pairs
 
 _NORMALISER = Total(add=jnp.logaddexp)
 

@@ -8,11 +8,13 @@ here is differentiated, so neither memory nor compile time depends on the number
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from jaxmem.losses._tiles import Pairs, Tiles, pairs_of
 
 LOWEST = -1e30
 """Stands for minus infinity, without the NaN of its differences."""
@@ -39,16 +41,6 @@ class Layout:
     def broadcast(self, x: jax.Array, owner: jax.Array | int) -> jax.Array:
         """Gives every device the `x` of `owner`."""
         return lax.psum(jnp.where(lax.axis_index(self.axis_name) == owner, x, 0), self.axis_name)
-
-
-class Pairs(NamedTuple):
-    """Which entries of a tile match, and which no earlier tile has covered (None: all)."""
-
-    match: jax.Array
-    fresh: jax.Array | None = None
-
-    def only_fresh(self, x: jax.Array, otherwise: float) -> jax.Array:
-        return x if self.fresh is None else jnp.where(self.fresh, x, otherwise)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,16 +112,16 @@ def sweep(
         stale: Any = None,
     ) -> Any:
         # Two loops, not one over all tiles: the GPU compiler's time grows with a loop's length.
-        row_tiles, column_tiles = _Tiles(n, side), _Tiles(len(by_column), side)
+        row_tiles, column_tiles = Tiles(n, side), Tiles(len(by_column), side)
 
         def tile(across: jax.Array, down: jax.Array, carry: Any) -> Any:
             by_row, by_column = carry
             r, c = row_tiles.window(down), column_tiles.window(across)
             for_rows, for_columns = visit(
-                tuple(map(r.read, rows)), tuple(map(c.read, columns)), _pairs(r, c, offset, stale)
+                tuple(map(r.read, rows)), tuple(map(c.read, columns)), pairs_of(r, c, offset, stale)
             )
-            by_row = tuple(map(r.add, row_totals, by_row, for_rows))
-            return by_row, c.add(column_total, by_column, for_columns)
+            by_row = tuple(map(r.add, [x.add for x in row_totals], by_row, for_rows))
+            return by_row, c.add(column_total.add, by_column, for_columns)
 
         def strip(across: jax.Array, carry: Any) -> Any:
             return lax.fori_loop(0, row_tiles.count, functools.partial(tile, across), carry)
@@ -192,44 +184,3 @@ def _ring(
     )
     by_row, (_, first), (_, second) = lax.fori_loop(0, 2 * layout.devices, turn, (by_row, *halves))
     return by_row, jnp.concatenate([first, second[n % 2 :]])
-
-
-class _Window(NamedTuple):
-    start: jax.Array
-    size: int
-    first_fresh: jax.Array | None
-
-    def read(self, x: jax.Array) -> jax.Array:
-        return lax.dynamic_slice_in_dim(x, self.start, self.size, allow_negative_indices=False)
-
-    def add(self, total: Total, x: jax.Array, share: jax.Array) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(
-            x, total.add(self.read(x), share), self.start, 0, allow_negative_indices=False
-        )
-
-
-class _Tiles:
-    """Equal tiles over `length` entries. The last one steps back rather than pad a copy."""
-
-    def __init__(self, length: int, largest: int) -> None:
-        self.length = length
-        self.count = -(-length // largest)
-        self.size = -(-length // self.count)
-
-    def window(self, index: jax.Array) -> _Window:
-        start = index * self.size
-        if self.count * self.size == self.length:
-            return _Window(start, self.size, None)
-        return _Window(jnp.minimum(start, self.length - self.size), self.size, start)
-
-
-def _pairs(rows: _Window, columns: _Window, offset: Any, stale: Any) -> Pairs:
-    """Row i matches column i + `offset`. The first `stale` columns have been counted already."""
-    i = rows.start + jnp.arange(rows.size)[:, None]
-    j = columns.start + jnp.arange(columns.size)[None, :]
-    fresh = None if stale is None else j >= stale
-    for index, window in (i, rows), (j, columns):
-        if window.first_fresh is not None:
-            unseen = index >= window.first_fresh
-            fresh = unseen if fresh is None else fresh & unseen
-    return Pairs(i + offset == j, fresh)
