@@ -145,6 +145,7 @@ def test_a_failed_evaluation_costs_no_training(tmp_path, monkeypatch):
             raise MemoryError
         return {}
 
+    monkeypatch.setattr(loop.Evaluation, "periods", lambda *_: {"x": 3})
     monkeypatch.setattr(loop.Evaluation, "run", run)
     with pytest.raises(MemoryError):
         loop.train(load_config(TOY, {"ckpt_steps": 3}), jax.devices()[:1], str(tmp_path))
