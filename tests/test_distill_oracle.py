@@ -209,7 +209,11 @@ def test_samples_are_those_of_the_exported_pipeline(pipeline, tmp_path):
     student = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "out")
     teacher = diffusers.StableDiffusionPipeline(
         **theirs.components
-        | {"scheduler": diffusers.DDIMScheduler.from_config(theirs.scheduler.config)}
+        | {
+            "scheduler": diffusers.DDIMScheduler.from_config(
+                theirs.scheduler.config, set_alpha_to_one=False
+            )
+        }
     )
     batch = dict(labels=tokens(step, PROMPTS), empty=tokens(step, ["", ""]), seed=np.uint32([3, 4]))
     batch |= dict(guidance=np.float32([2, 2]), steps=jnp.int32([4, 4]))

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Schedule:
     beta_start: float
     beta_end: float
 
-    def levels(self, timestep: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def levels(self, timestep: ArrayLike) -> tuple[jax.Array, jax.Array]:
         """Returns the factors of the signal and the noise, shaped to multiply a batch of maps."""
         betas = np.linspace(self.beta_start**0.5, self.beta_end**0.5, self.steps) ** 2
         kept = np.cumprod(1 - betas)
@@ -45,7 +47,7 @@ class Schedule:
         """
         stride = self.steps // turns
 
-        def turn(done: jax.Array, x: jax.Array) -> jax.Array:
+        def turn(done: Any, x: jax.Array) -> jax.Array:
             timestep = (turns - 1 - done) * stride + 1
             (signal, spread), guess = self.levels(timestep), predict(x, timestep)
             clean = (x - spread * guess) / signal
