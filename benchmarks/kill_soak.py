@@ -23,19 +23,25 @@ def saving(workdir: Path) -> set[Path]:
     return set(workdir.glob("checkpoints/*.orbax-checkpoint-tmp*"))
 
 
+def newest(workdir: Path) -> int:
+    return max(
+        (int(x.name) for x in workdir.glob("checkpoints/*") if x.name.isdecimal()), default=0
+    )
+
+
 def kill_once(command: list[str], workdir: Path, moment: str, rng: random.Random) -> bool:
     """Returns False if the run ended first."""
-    old_events = set(workdir.glob("events.*"))
+    before = newest(workdir)
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(command, stdout=log, stderr=log) as run,
     ):
         while run.poll() is None and moment != "starting":
-            resumed = set(workdir.glob("events.*")) - old_events
-            if resumed and (moment == "training" or saving(workdir)):
+            # After a new checkpoint, so that each start resumes from another step.
+            if newest(workdir) > before and (moment == "training" or saving(workdir)):
                 break
-            time.sleep(0.002)
-        time.sleep(rng.uniform(0, dict(starting=10, training=1.5, saving=0.05)[moment]))
+            time.sleep(0.01)
+        time.sleep(rng.uniform(0, dict(starting=10, training=0.5, saving=0.05)[moment]))
         run.kill()
         if run.wait() > 0:
             log.seek(0)
