@@ -63,7 +63,6 @@ def _our_step() -> dict[str, Run]:
     from jaxmem import devices
 
     devices.import_jax()
-    devices.cache_compiles()
     import contenders
 
     return with_peak(contenders.bare_steps(make_step(SIGLIP, PLAIN, 1)))
@@ -167,7 +166,6 @@ def main() -> None:
     from jaxmem import devices
 
     devices.import_jax()
-    devices.cache_compiles()
     devices.start(2)
     for name in args.only:
         print(f"\n== {name}", flush=True)

@@ -71,12 +71,13 @@ def soak(config: str, kills: int, steps: int, folder: Path, rng: random.Random) 
             "jaxmem.train",
             f"--config={config}",
             *flags,
-            "--fake_devices=2",
+            "--fake_devices=1",  # So that the compilation cache serves.
             f"--workdir={workdir}",
         ]
 
     def finished(workdir: Path) -> Any:
-        subprocess.run(command(workdir), check=True, capture_output=True)
+        if (run := subprocess.run(command(workdir), capture_output=True, text=True)).returncode:
+            raise SystemExit(f"The run failed by itself:\n{run.stderr}")
         return outcome(workdir)
 
     expected, done, runs = finished(folder / "undisturbed"), 0, 0

@@ -70,14 +70,17 @@ def start(fake_devices: int | None = None, without_accelerator: int = 0) -> list
     return devices[:count]
 
 
-def cache_compiles() -> None:
+def cache_compiles(devices: list[Any]) -> None:
     """Keeps compiled programs on disk, unless JAX's own settings say where, or say not to.
 
     JAX writes them from process 0 alone, so for several the user must name a shared folder.
     """
     import jax
 
-    if not (jax.config.values["jax_compilation_cache_dir"] or jax.distributed.is_initialized()):
+    if devices[0].platform == "cpu" and len(devices) > 1:
+        # Read back from the cache, such a program can deadlock between two of its collectives.
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif not (jax.config.values["jax_compilation_cache_dir"] or jax.distributed.is_initialized()):
         with contextlib.suppress(OSError):  # Without one, a run only starts more slowly.
             (folder := cache_folder() / "programs").mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -24,8 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     config = load_config(args.config, args.overrides)
     hosts.join(args)
-    devices.cache_compiles()
-    metrics = evaluate(config, devices.start(args.fake_devices), args.workdir)
+    devices.cache_compiles(local := devices.start(args.fake_devices))
+    metrics = evaluate(config, local, args.workdir)
     if hosts.leads():
         print(json.dumps(metrics, indent=2))
     return 0

@@ -43,8 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     storage_faults.silence_orbax()
     config = load_config(args.config, args.overrides)
     hosts.join(args)
-    devices.cache_compiles()
     local = devices.start(args.fake_devices, config.fake_devices)
+    devices.cache_compiles(local)
     if not args.workdir and len(hosts.everyone(0)) > 1:
         raise UserError("Several processes need a --workdir that all of them see.")
     path = args.workdir or workdir.fresh_name(args.config)

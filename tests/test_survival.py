@@ -19,6 +19,7 @@ from processes import Process, environment, wait_for
 from support import ROOT, TOY, controls, flags, random_batch, random_state, read_metrics
 
 import jaxmem
+from jaxmem import devices
 from jaxmem.config import load_config
 from jaxmem.config.load import override
 from jaxmem.engine import checkpoint, loop
@@ -235,6 +236,17 @@ def test_ten_thousand_steps_need_no_more_memory_and_no_more_compiles(tmp_path):
     assert training.count("XLA compilation") < 10  # Orbax slices each shape at its first save.
     sizes = {line["step"]: line["memory/host_bytes"] for line in read_metrics(tmp_path)}
     assert sizes[10_000] - sizes[3000] < 10 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("count", "setting"), [(1, "jax_compilation_cache_dir"), (2, "jax_enable_compilation_cache")]
+)
+def test_programs_are_cached_except_for_several_cpu_devices(monkeypatch, count, setting):
+    updates = {}
+    monkeypatch.setattr(jax.config, "update", updates.__setitem__)
+    monkeypatch.setattr(type(jax.config), "values", {"jax_compilation_cache_dir": None})
+    devices.cache_compiles(jax.devices()[:count])
+    assert updates == {setting: count == 1 and str(devices.cache_folder() / "programs")}
 
 
 def test_a_workdir_of_format_1_loads_exports_and_resumes(tmp_path):
