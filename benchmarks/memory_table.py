@@ -124,12 +124,7 @@ def distill() -> None:
 
 
 def segment() -> None:
-    cases = [
-        *itertools.product(("none", "dots"), ("sync", "local")),
-        ("none", "flax_sync"),
-        ("full", "sync"),
-    ]
-    for remat, norm in cases:
+    for remat, norm in itertools.product(("none", "dots"), ("local", "sync")):
         overrides = {"memory.remat": remat, "model.norm": norm}
         _print_parts(overrides, plan("configs/segment_deeplabv3.py", "a100-80:4", 16, overrides))
 

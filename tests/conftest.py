@@ -5,7 +5,7 @@ import jaxtyping
 import pytest
 
 jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_disable_most_optimizations", True)  # Tests compile more than they run.
 jax.config.update("jax_enable_compilation_cache", False)
 chex.set_n_cpu_devices(8)
 jaxtyping.install_import_hook(["jaxmem.losses", "jaxmem.models"], "beartype.beartype")

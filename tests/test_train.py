@@ -196,6 +196,13 @@ def test_help_answers_without_importing_jax():
     assert not imported & {"jax", "numpy"}
 
 
+@pytest.fixture
+def optimized():
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 def first_run_accuracy(command, folder, overrides):
     argv = "--config", "configs/siglip_digits.py", *flags(overrides), "--workdir", str(folder)
     assert command(*argv)[0] == 0
@@ -204,6 +211,7 @@ def first_run_accuracy(command, folder, overrides):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_the_first_run_reads_unseen_handwriting_in_either_dtype(tmp_path, command):
     full, half = (
         first_run_accuracy(command, tmp_path / dtype, {"dtype": dtype})
@@ -214,6 +222,7 @@ def test_the_first_run_reads_unseen_handwriting_in_either_dtype(tmp_path, comman
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_clip_learns_the_task_too(tmp_path, command):
     clip = {"model.form": "clip", "loss.kind": "softmax", "total_steps": 500}
     assert first_run_accuracy(command, tmp_path / "run", clip) >= 0.8
