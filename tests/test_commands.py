@@ -12,7 +12,7 @@ from weights_support import write_images
 
 SMALL = {f"model.{x}": dict(width=8, depth=1, mlp_dim=8, num_heads=1) for x in ("image", "text")}
 SHRINK = {
-    "plan": SMALL,
+    "plan": SMALL | {"input.batch_size": 64},
     "train": SMALL
     | {"model_init": None, "total_steps": 2, "input.batch_size": 4, "input.data.holdout": 0.5},
     "export": {},
