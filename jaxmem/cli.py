@@ -63,6 +63,11 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def add_fake_devices(parser: Parser) -> None:
+    """Adds the flag that `train` and `eval` share."""
+    parser.add_argument("--fake_devices", type=positive, metavar="N", help="run on N CPU devices")
+
+
 def add_mem_fraction(parser: Parser) -> None:
     """Adds the flag that `train` and `plan` share."""
 

@@ -12,9 +12,7 @@ from jaxmem import cli, devices, hosts
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.Parser("eval", __doc__)
     parser.add_argument("--workdir", metavar="DIR", help="the folder of a training run")
-    parser.add_argument(
-        "--fake_devices", type=cli.positive, metavar="N", help="run on N CPU devices"
-    )
+    cli.add_fake_devices(parser)
     hosts.add_flags(parser)
     args = parser.parse(argv)
 

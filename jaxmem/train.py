@@ -14,9 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--workdir", metavar="DIR", help="for logs and checkpoints (default: a new one in runs/)"
     )
-    parser.add_argument(
-        "--fake_devices", type=cli.positive, metavar="N", help="run on N CPU devices"
-    )
+    cli.add_fake_devices(parser)
     cli.add_mem_fraction(parser)
     parser.add_argument(
         "--force", action="store_true", help="train even if the plan says that the step won't fit"
