@@ -21,9 +21,10 @@ from weights_support import TEXTS, make_step, random_run, save_run, write_images
 import jaxmem
 from jaxmem import export, train, trees
 from jaxmem.config import load_config
+from jaxmem.config.load import override
 from jaxmem.engine.step import Step
 from jaxmem.errors import UserError
-from jaxmem.weights import hub, names, positions
+from jaxmem.weights import hub, names, positions, preprocessing
 
 
 def run_export(workdir, form, out):
@@ -271,3 +272,26 @@ def test_the_default_finetune_config_needs_no_network(monkeypatch):
 def test_importing_jaxmem_loads_nothing():
     code = "import sys, jaxmem.export; assert not {'jax', 'numpy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("between", ["flatten", 'setdefault("caption","")'])
+def test_ops_that_only_add_entries_repeat_no_image_op(between):
+    spec = f'decode|value_range(-1,1)|{between}|tokenize(8,"bytes")'
+    recorded = preprocessing.for_inference(dict(evals={}, input=dict(pp=spec)))
+    assert recorded == "decode()|value_range(-1,1)|tokenize(8,'bytes')"
+
+
+def test_a_run_with_an_op_of_its_own_config_is_exported(tmp_path, caplog):
+    step = make_step()
+    variables = random_variables(step)
+    own = override(step.config, {"input.pp": "decode|not_registered_here|" + step.config.input.pp})
+    workdir = save_run(tmp_path / "run", own, variables)
+    exported = run_export(workdir, "npz", tmp_path / "out.npz")
+    chex.assert_trees_all_equal(pretrained(exported), variables.params)
+    assert "not_registered_here" in caplog.text
+    with pytest.raises(UserError, match="do not say how to prepare"):
+        jaxmem.load(workdir).embed_images(write_images(tmp_path))
+
+    plain_pp = {"evals.pairs": dict(type="retrieval", pp=step.config.input.pp)}
+    workdir = save_run(tmp_path / "evaluated", override(own, plain_pp), variables)
+    assert jaxmem.load(run_export(workdir, "hf", tmp_path / "hf")).embed_texts("a").shape == (1, 8)

@@ -17,6 +17,8 @@ __all__ = ["Pipeline", "parse", "register"]
 
 _FILTERS = ("keep", "drop")
 """Ops on whole examples that neither read nor write a value."""
+_SUPPLIERS = ("flatten", "setdefault")
+"""Ops on whole examples that may add entries, but need no other op's result."""
 
 
 class _Call(NamedTuple):
@@ -31,17 +33,18 @@ class Pipeline:
     Scaling that nothing else follows waits for the device, so that images travel as uint8.
 
     Attributes:
+        calls: Its ops, as they were written.
         float_keys: The entries that leave the host already scaled, as float32.
     """
 
     def __init__(self, calls: Sequence[_Call]) -> None:
-        self._calls = tuple(calls)
+        self.calls = tuple(calls)
         self._ops = [definition.build(args, kwargs) for definition, args, kwargs in calls]
         self._host_ops, self._device_ops = _split(self._ops)
         self.float_keys = _float_keys(self._host_ops)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pipeline, (self._calls,)
+        return Pipeline, (self.calls,)
 
     def host(self, example: Example, rng: np.random.Generator) -> Example:
         """Preprocesses one raw example, which is left unchanged."""
@@ -60,15 +63,15 @@ class Pipeline:
     def only(self, key: str) -> "Pipeline":
         """Returns just the ops that `key` depends on.
 
-        An op on whole examples may read and write anything, so it stays, with all before it.
+        A user's op on whole examples may read and write anything, so it stays, with all before it.
         """
         needed: list[_Call] = []
         needs_all = False
-        for call, op in zip(self._calls[::-1], self._ops[::-1], strict=True):
-            needs_all |= not op.inkey and op.name not in _FILTERS
-            if needs_all or op.outkey == key:
+        for call, op in zip(self.calls[::-1], self._ops[::-1], strict=True):
+            needs_all |= not op.inkey and op.name not in (*_FILTERS, *_SUPPLIERS)
+            if needs_all or op.outkey == key or op.name in _SUPPLIERS:
                 needed.insert(0, call)
-                key = op.inkey
+                key = op.inkey or key
         return Pipeline(needed)
 
     def origin(self, key: str) -> str | None:

@@ -1,11 +1,13 @@
 """The preprocessing that belongs with a run's weights: that of evaluation, with nothing random."""
 
 import inspect
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxmem.data import pp
 from jaxmem.data.registry import Definition
+from jaxmem.errors import UserError
 
 _CROPS = ("inception_crop", "decode_jpeg_and_inception_crop", "random_crop")
 _DROPPED = (
@@ -50,7 +52,7 @@ def calls(spec: str, key: str) -> list[Call]:
     keys = ("key", "inkey", "outkey")
     return [
         Call(definition, args, {k: x for k, x in kwargs.items() if k not in keys})
-        for definition, args, kwargs in pp.parse(spec).only(key)._calls
+        for definition, args, kwargs in pp.parse(spec).only(key).calls
         if definition.name not in _DROPPED
     ]
 
@@ -63,11 +65,21 @@ def for_inference(config: Mapping[str, Any]) -> str:
     entries = [entry for entry in config["evals"].values() if entry]
     specs = [entry[key] for entry in entries for key in ("pp_txt", "pp") if entry.get(key)]
     specs.append(config["input"]["pp"])
-    image, text = (
-        next((calls(spec, key) for spec in specs if pp.parse(spec).origin(key)), [])
-        for key in ("image", "labels")
-    )
+    image, text = _first(specs, "image", "labels"), _first(specs, "labels", "image")
     return "|".join([*map(_fixed, image), *map(str, text)])
+
+
+def _first(specs: list[str], key: str, other: str) -> list[Call]:
+    """Returns the ops for `key` in the first string that makes it, or none if they cannot serve."""
+    try:
+        for spec in specs:
+            if (pipeline := pp.parse(spec)).origin(key):
+                if pipeline.only(key).origin(other):
+                    raise UserError(f"An op on whole examples ties it to {other!r}.")
+                return calls(spec, key)
+    except UserError as error:  # Also an op that only the run's config file registers.
+        logging.getLogger(__name__).warning("The weights will not say how to make %r. %s", key, error)
+    return []
 
 
 def _fixed(call: Call) -> str:
