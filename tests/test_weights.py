@@ -112,6 +112,7 @@ def test_missing_or_surplus_bias(saved, tmp_path, caplog):
         ("{npz}", {"model.text.vocab_size": 9}, r"embedding: has \(260, 8\), .* needs \(9, 8\)"),
         ("{hf}", {"model.image.pool_type": "gap"}, "img/MAPHead_0/.* needs nothing"),
         ("{hf}", {"model.text.activation": "gelu"}, "model.text.activation=gelu_tanh"),
+        ("{npz}", {"model.text.activation": "gelu"}, "model.text.activation=gelu_tanh"),
         ("{npz}:imgs", {}, "Did you mean 'img'"),
         ("{hf}/config.json", {}, "not a .npz"),
         ("{hf}/missing.npz", {}, "No such file"),

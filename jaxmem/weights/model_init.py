@@ -63,7 +63,9 @@ def _split(spec: str) -> tuple[str, str]:
 
 def _read(source: str) -> _Saved:
     if (kind := sources.kind(source)) == "npz":
-        return _Saved(trees.flatten(npz.read(source).params), None)
+        arrays, recorded = trees.flatten(npz.read(source).params), npz.description(source)
+        known = recorded.get("trainer") == "contrastive"
+        return _Saved(arrays, override(recorded, {}).model if known else None)
     if kind == "workdir":
         from jaxmem.engine.checkpoint import read_variables  # Orbax takes seconds to import.
 

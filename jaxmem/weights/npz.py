@@ -42,23 +42,27 @@ def read(path: str) -> Variables:
     return Variables(trees.unflatten(arrays), {}, {})
 
 
-def write(path: Path, variables: Variables, description: Mapping[str, Any]) -> None:
-    """Writes one entry for each layer. `description` goes where NumPy never looks: the comment."""
+def write(path: Path, variables: Variables, described: Mapping[str, Any]) -> None:
+    """Writes one entry for each layer. `described` goes where NumPy never looks: the comment."""
     arrays: dict[str, Any] = names.unstack(trees.flatten(variables._asdict()))
     with path.open("wb") as file:
         np.savez(file, **arrays)
     with zipfile.ZipFile(path, "a") as archive:
-        archive.comment = json.dumps(description).encode()
+        archive.comment = json.dumps(described).encode()
+
+
+def description(path: str) -> dict[str, Any]:
+    """Returns the config values that `write` recorded. Other files have none."""
+    try:
+        with epath.Path(path).expanduser().open("rb") as file, zipfile.ZipFile(file) as archive:
+            return json.loads(archive.comment) if archive.comment.startswith(b"{") else {}
+    except _UNREADABLE as error:
+        raise UserError(f"Cannot read {path} as a .npz of plain arrays: {error}") from error
 
 
 def describe(path: str) -> dict[str, Any]:
-    """Returns the config values that `write` recorded, or else those of a released SigLIP."""
-    try:
-        with epath.Path(path).expanduser().open("rb") as file, zipfile.ZipFile(file) as archive:
-            recorded = json.loads(archive.comment) if archive.comment.startswith(b"{") else {}
-    except _UNREADABLE as error:
-        raise UserError(f"Cannot read {path} as a .npz of plain arrays: {error}") from error
-    if "trainer" in recorded:
+    """Returns the file's `description`, or else the config values of a released SigLIP."""
+    if "trainer" in (recorded := description(path)):
         if not str(recorded["trainer"]).isidentifier():  # Weights do not choose code to run.
             raise UserError(f"{path} is from the trainer {recorded['trainer']}. Load its workdir.")
         return recorded
