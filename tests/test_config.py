@@ -7,6 +7,7 @@ from jaxmem import two_towers
 from jaxmem.config import load_config, parse_arg, ported
 from jaxmem.config.durations import Timescale
 from jaxmem.config.load import override, plain
+from jaxmem.config.rescale import rescale
 from jaxmem.errors import UserError
 from jaxmem.models.layers import Compute
 
@@ -232,3 +233,27 @@ def test_a_trainer_that_declares_no_keys_keeps_those_of_its_config(write):
     assert (config.model_name, config.probe_steps, config.probe_examples) == ("mlp", 7, 100)
     with pytest.raises(UserError, match="Did you mean 'probe_steps'"):
         override(own, {"prob_steps": "7"})
+
+
+def test_a_nested_dict_changes_only_the_keys_that_it_names():
+    config = load_config("configs/clip_b32.py", {"model": "dict(image=dict(res=256))"})
+    assert (config.model.image.res, config.model.image.variant) == (256, "B/32")
+
+
+def test_an_evaluators_data_keys_hold_text():
+    changes = {"evals.pairs.data.caption_key": "none", "evals.pairs.data.path": "2024"}
+    data = load_config("configs/siglip_digits.py", changes).evals.pairs.data
+    assert (data.caption_key, data.path) == ("none", "2024")
+
+
+def test_a_trainer_may_declare_one_of_big_visions_names(tmp_path):
+    (file := tmp_path / "mine.py").write_text("KEYS = {'model': {'scan': False}}\nbuild = print\n")
+    values = dict(trainer=str(file), model=dict(scan=True), memory=dict(remat="dots"))
+    config = override(values, {})
+    assert (config.model.scan, config.memory.remat) == (True, "dots")
+
+
+def test_distillations_ema_is_rescaled():
+    changes = {"reference_batch_size": 64, "input.batch_size": 128, "ema_decay": 0.9}
+    config = load_config("configs/distill_sd14.py", changes)
+    assert rescale(config)[0].ema_decay == pytest.approx(0.81)

@@ -35,6 +35,9 @@ def choice(*values: str) -> Choice:
     return Choice(values)
 
 
+REMATS = ("none", "dots", "full")
+"""From the one that keeps most to the one that keeps least."""
+
 DATA_KEYS: dict[str, Any] = {
     "name": "",
     "split": "train",
@@ -57,7 +60,7 @@ ENGINE_KEYS: dict[str, Any] = {
     "dtype": choice("float32", "bfloat16"),
     "memory": {
         "microbatch": Number(0),
-        "remat": choice("none", "dots", "full"),
+        "remat": choice(*REMATS),
         "attention": choice("xla", "blockwise", "cudnn"),
         "sharding": choice("replicate", "optimizer", "fsdp"),
     },

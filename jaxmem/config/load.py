@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from jaxmem import plugins, trees
 from jaxmem.config import durations, ported
-from jaxmem.config.defaults import default_values, schema
+from jaxmem.config.defaults import DATA_KEYS, default_values, schema
 from jaxmem.config.values import checked, from_text
 from jaxmem.errors import UserError, in_file, unknown
 
@@ -61,8 +61,8 @@ def _with_references_updated(config: ConfigDict, overrides: Mapping[str, Any]) -
 def override(config: Any, overrides: Mapping[str, Any]) -> ConfigDict:
     """Returns a checked copy of `config`, with its defaults filled in and `overrides` applied."""
     values = plain(config)
-    ported.translate(values)
     keys, declared = schema(str(overrides.get("trainer", values.get("trainer", "contrastive"))))
+    ported.translate(values, keys)
     keys |= dict.fromkeys(durations.spellings(*durations.RUN_DURATIONS))
     if not declared:  # The trainer's own keys are then whatever the config file has.
         keys = _with_extra(keys, values)
@@ -140,6 +140,8 @@ def _assign(values: dict[str, Any], keys: Mapping[str, Any], key: str, value: An
             spec = None
         else:
             raise _unknown_key(key, keys)
+    if len(parts) == 4 and parts[0] == "evals" and parts[2].endswith("data"):
+        spec = DATA_KEYS.get(leaf)
     nodes = [values]
     for part in parents:
         nodes = [child for node in nodes for child in _children(node, part, key)]
@@ -148,8 +150,14 @@ def _assign(values: dict[str, Any], keys: Mapping[str, Any], key: str, value: An
         for rival in durations.rivals(leaf):
             node.pop(rival, None)
         new = from_text(value, hint) if isinstance(value, str) else plain(value)
-        merges = _is_section(spec) and isinstance(new, dict) and isinstance(node.get(leaf), dict)
-        node[leaf] = node[leaf] | new if merges else new
+        node[leaf] = _merged(node.get(leaf), new, spec)
+
+
+def _merged(old: Any, new: Any, spec: Any) -> Any:
+    """A dict given for a section changes only the keys that it names, at any depth."""
+    if not (_is_section(spec) and isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), x, spec.get(key)) for key, x in new.items()}
 
 
 def _children(node: dict[str, Any], part: str, key: str) -> list[dict[str, Any]]:

@@ -1,9 +1,9 @@
 """Translates the keys of a config that was written for big_vision."""
 
-import logging
 import re
 from typing import Any
 
+from jaxmem.config.defaults import REMATS
 from jaxmem.errors import UserError
 
 REPLACEMENTS = {
@@ -20,7 +20,6 @@ _REMAT = {
     "dots_with_no_batch_dims_saveable": "dots",
     "checkpoint_dots_with_no_batch_dims": "dots",
 }
-_BY_SAVING = ("none", "dots", "full")
 _ONLY_VALUE = {
     "model_name": "proj.image_text.two_towers",
     "image_model": "vit",
@@ -41,16 +40,20 @@ _NO_EFFECT = (
 )
 
 
-def translate(config: dict[str, Any]) -> None:
-    """Replaces big_vision's keys by jaxmem's, in place.
+def translate(config: dict[str, Any], keys: dict[str, Any]) -> None:
+    """Replaces big_vision's keys by jaxmem's, in place, unless `keys` declares them.
 
     One memory setting serves the whole model, so where the towers differ the leanest is taken.
     """
     model = _section(config, "model")
-    scopes = [config, model, _section(model, "image"), _section(model, "text")]
+    scopes = [
+        scope
+        for scope, declared in zip(_scopes(config), _scopes(keys), strict=True)
+        if not declared.keys() & REPLACEMENTS.keys()
+    ]
     if remats := [remat for scope in scopes if (remat := _pop_remat(scope))]:
-        config["memory"] = _section(config, "memory") | {"remat": max(remats, key=_BY_SAVING.index)}
-    if sharding := _pop_sharding(config):
+        config["memory"] = _section(config, "memory") | {"remat": max(remats, key=REMATS.index)}
+    if "sharding_strategy" not in keys and (sharding := _pop_sharding(config)):
         config["memory"] = _section(config, "memory") | {"sharding": sharding}
     if dtypes := [dtype for scope in scopes if (dtype := scope.pop("dtype_mm", None))]:
         if dtypes[0] not in ("float32", "bfloat16") or dtypes.count(dtypes[0]) < len(dtypes):
@@ -59,15 +62,19 @@ def translate(config: dict[str, Any]) -> None:
                 "Remove it, and set dtype to float32 or bfloat16."
             )
         config["dtype"] = dtypes[0]
-    if (
-        config.get("trainer", "contrastive") == "contrastive"
-    ):  # Others may have keys of these names.
+    if keys["trainer"] == "contrastive":  # Others may have keys of these names.
         _pop_unneeded([*scopes, _section(config, "input")])
         if model.get("bias_init", 0) is None:
             if _section(config, "loss").get("kind") != "softmax":
                 raise UserError("model.bias_init=None needs loss.kind='softmax'. Or give a number.")
             del model["bias_init"]
-    _pop_shapes(config)
+    if "init_shapes" not in keys:
+        _pop_shapes(config)
+
+
+def _scopes(config: dict[str, Any]) -> list[dict[str, Any]]:
+    model = _section(config, "model")
+    return [config, model, _section(model, "image"), _section(model, "text")]
 
 
 def _pop_remat(scope: dict[str, Any]) -> str | None:
@@ -118,8 +125,7 @@ def _pop_unneeded(scopes: list[dict[str, Any]]) -> None:
                     "or set trainer to your own file."
                 )
         for key in _NO_EFFECT:
-            if scope.pop(key, None) is not None:
-                logging.getLogger(__name__).debug("big_vision's %s is not needed here.", key)
+            scope.pop(key, None)
         if not scope.get("model_load", True):
             del scope["model_load"]
 

@@ -22,7 +22,7 @@ def rescale(config: ConfigDict) -> tuple[ConfigDict, list[str]]:
     try:
         _scale(values, config.input.batch_size / reference)
     except (TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"Cannot rescale the schedule or ema_momentum: {error}") from error
+        raise UserError(f"Cannot rescale the schedule or the EMA: {error}") from error
     new = _by_name(values)
     changes = [
         f"{key}: {_shown(x)} -> {_shown(new[key])}" for key, x in old.items() if new[key] != x
@@ -42,11 +42,10 @@ def _scale(values: dict[str, Any], k: float) -> None:
     values["wd"] *= k / rate if values["wd_mode"] == "adamw" else k
     if "ema_momentum" in values:
         values["ema_momentum"] = tuple(m**k for m in values["ema_momentum"])
-    rules = (
-        values["schedule"]
-        if isinstance(values["schedule"], list | tuple)
-        else [(0, values["schedule"])]
-    )
+    if "ema_decay" in values:
+        values["ema_decay"] **= k
+    schedule = values["schedule"]
+    rules = schedule if isinstance(schedule, list | tuple) else [(".*", schedule)]
     for options in values, values["wd_schedule"], *(options or {} for _, options in rules):
         for key in "total_steps", "warmup_steps", "cooldown_steps", "timescale_steps", "timescale":
             if options.get(key):

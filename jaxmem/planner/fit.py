@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from jaxmem import plugins, units
+from jaxmem.config.defaults import REMATS
 from jaxmem.config.load import override
 from jaxmem.engine.settings import divisors
 from jaxmem.planner import targets
@@ -18,7 +19,6 @@ from jaxmem.planner.planning import Planner
 from jaxmem.planner.row import Row
 
 COMPILES = 10
-_REMATS = ("none", "dots", "full")
 _STATE = ("weights", "optimizer_state", "ema_and_frozen", "gradients")
 
 
@@ -35,7 +35,7 @@ class _Setting(NamedTuple):
         return (
             self.sharding in (other.sharding, "fsdp")
             and self.attention in (other.attention, "blockwise")
-            and _REMATS.index(self.remat) >= _REMATS.index(other.remat)
+            and REMATS.index(self.remat) >= REMATS.index(other.remat)
             and (not other.microbatch or 0 < self.microbatch <= other.microbatch)
         )
 
@@ -99,7 +99,7 @@ class _Search:
 
     def fewest_flops(self) -> _Setting | None:
         """Gives each candidate all that costs no FLOPs: most sharding, the smallest micro-batch."""
-        product = itertools.product([0, *self.sizes[:1]], _REMATS, self.attentions)
+        product = itertools.product([0, *self.sizes[:1]], REMATS, self.attentions)
         candidates = [_Setting(*choice, self.shardings[-1]) for choice in product]
         flops = {c: self.planner.flops(self.variant(c), self.target) for c in candidates}
         self.allowance = COMPILES - 3  # The rest is for the sharding and the micro-batch.
