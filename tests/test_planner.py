@@ -258,3 +258,18 @@ def test_the_plan_is_within_10_percent_of_a_measured_run():
     assert row["peak_bytes"] > GIB
     assert row["peak_bytes"] == pytest.approx(row["measured_bytes"], rel=0.1)
     assert row["measured_step_seconds"] > 0
+
+
+def test_a_variant_that_the_trainer_refuses_is_a_row():
+    config = load_config("configs/segment_small.py")
+    whole, split = sweep.cases(config, [Target("cpu", 1)], ["memory.microbatch=0,2"], None)
+    assert whole.error is None
+    assert "batch statistics" in split.error
+
+
+def test_flops_that_cannot_be_counted_do_not_end_a_search(monkeypatch):
+    def refuse(traced):
+        raise UnknownFlops("a kernel")
+
+    monkeypatch.setattr("jaxmem.planner.planning.flops", refuse)
+    assert Planner().flops(load_config(TOY, {"seed": 77}), Target("cpu", 1)) == 0

@@ -1,5 +1,6 @@
 """Makes rows by compiling the step that training would run."""
 
+import contextlib
 import dataclasses
 import logging
 import time
@@ -17,6 +18,7 @@ from jaxmem.config.load import override, plain
 from jaxmem.engine.gradients import replace
 from jaxmem.engine.step import Step
 from jaxmem.planner import costs
+from jaxmem.planner.arithmetic import UnknownFlops, flops
 from jaxmem.planner.breakdown import step_row
 from jaxmem.planner.cache import Cache
 from jaxmem.planner.footprint import compile_traced
@@ -39,26 +41,20 @@ def batch_unit(config: ConfigDict) -> int:
 
 @dataclasses.dataclass
 class Planner:
-    """Plans configs for targets, remembering every compile on disk.
+    """Plans configs for targets, remembering every compile on disk."""
 
-    Attributes:
-        mem_fraction: JAX's share of a GPU, if not the environment's.
-        cache: Where results are remembered.
-    """
-
-    mem_fraction: float | None = None
     cache: Cache = dataclasses.field(default_factory=Cache)
 
     def step(self, config: ConfigDict, target: Target) -> Row:
         """Returns the peak, its parts and the verdict, from one compile."""
         row = self._remembered(_compile_step, "Compiling the step", config, target)
-        row.judge(target.capacity(self.mem_fraction))
+        row.judge(target.capacity())
         return row
 
     def loss(self, config: ConfigDict, target: Target) -> Row:
         """Returns the temporaries of a loss that couples examples and its gradient, alone."""
         row = self._remembered(_compile_loss, "Compiling the loss", config, target)
-        row.capacity_bytes = target.capacity(self.mem_fraction)
+        row.capacity_bytes = target.capacity()
         return row
 
     def everything(self, config: ConfigDict, target: Target) -> Row:
@@ -73,7 +69,7 @@ class Planner:
         return row
 
     def flops(self, config: ConfigDict, target: Target) -> int:
-        """Returns the step's FLOPs, from tracing alone."""
+        """Returns the step's FLOPs, from tracing alone, or 0 if they cannot be counted."""
         return self._remembered(_count_flops, "Counting FLOPs", config, target).flops or 0
 
     def add_loss(self, row: Row, config: ConfigDict, target: Target) -> None:
@@ -118,7 +114,10 @@ def _compilable(config: ConfigDict, target: Target) -> tuple[ConfigDict, list[st
 
 
 def _count_flops(step: Step, target: Target) -> Row:
-    return Row(target.name, target.count, flops=costs.flops(step.trace()))
+    row = Row(target.name, target.count)
+    with contextlib.suppress(UnknownFlops):  # The row of the compiled step says why.
+        row.flops = flops(step.trace())
+    return row
 
 
 def _compile_step(step: Step, target: Target) -> Row:

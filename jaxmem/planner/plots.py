@@ -17,7 +17,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from jaxmem import units
-from jaxmem.planner.row import PARTS, Row
+from jaxmem.planner.row import PARTS, Row, part_label
 
 _INK, _FAINT, _RED = "#1f2933", "#e4e7eb", "#b42318"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#52606d")
@@ -155,7 +155,7 @@ def stacks(rows: Sequence[Row]) -> str | None:
     lines = max(_bar_label(row).count("\n") + 1 for row in rows)
     heights = [0.9 + (0.14 + 0.16 * lines) * len(group) for group in by_target.values()]
     with _style():
-        keys: dict[str, Any] = {_part_label(p): Patch(color=c) for p, c in colours.items()}
+        keys: dict[str, Any] = {part_label(p): Patch(color=c) for p, c in colours.items()}
         keys["capacity"] = Line2D([], [], **_CAPACITY)
         if any(row.measured_bytes for row in rows):
             keys["measured peak"] = Line2D([], [], **_MEASURED)
@@ -164,10 +164,6 @@ def stacks(rows: Sequence[Row]) -> str | None:
         for index, group in enumerate(by_target.values()):
             _stack_panel(figure.add_subplot(grid[index]), group, colours)
         return _svg(figure)
-
-
-def _part_label(part: str) -> str:
-    return part.replace("_and_", ", ").replace("_", " ") + "*" * (PARTS.get(part) == "derived")
 
 
 def _bar_label(row: Row) -> str:

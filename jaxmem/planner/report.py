@@ -37,7 +37,7 @@ def render(rows: Sequence[Row], title: str) -> str:
     sections = {"Summary": _table(*table.summary(rows), rows)}
     if svg := plots.scaling(rows):
         searched = any(row.answer for row in rows)
-        lead = "<p>Each point is the largest batch that fits, if one does.</p>" * searched
+        lead = "<p>Each point is the search's answer, if it has one.</p>" * searched
         sections["Memory against device count"] = lead + _wide(svg)
     if svg := plots.stacks(rows):
         parts = _table(*table.breakdown(rows), [row for row in rows if row.parts])

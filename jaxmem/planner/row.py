@@ -17,6 +17,11 @@ PARTS = {  # Whether a part is exact, from array shapes, or derived from the com
 }
 
 
+def part_label(part: str) -> str:
+    """Returns the heading of a part. A star marks a derived one."""
+    return part.replace("_and_", ", ").replace("_", " ") + "*" * (PARTS.get(part) == "derived")
+
+
 @dataclasses.dataclass
 class Row:
     """A plan for one target and one choice of settings. Sizes are per device, and None if unknown.

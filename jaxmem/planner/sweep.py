@@ -7,7 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxmem import devices
+from jaxmem import devices, plugins
 from jaxmem.config.load import override, plain
 from jaxmem.config.values import split_commas
 from jaxmem.engine import settings as memory_settings
@@ -92,7 +92,11 @@ def cases(
                 raise UserError("Give --per_device_batch or --vary input.batch_size, not both.")
             variant = with_device_batch(variant, target, per_device_batch)
         try:
-            memory_settings.check(override(variant, free(variant, target)), target.count)
+            least = override(variant, free(variant, target))
+            memory_settings.check(least, target.count)
+            if least.memory.microbatch:
+                trainer = plugins.trainer_module(least.trainer).build(least)
+                memory_settings.check_trainer(least, trainer, "gpu")  # Any target can plan cudnn.
             found.append(Case(variant, target, settings))
         except UserError as error:
             found.append(Case(variant, target, settings, str(error)))

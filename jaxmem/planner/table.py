@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import tabulate
 
 from jaxmem import units
-from jaxmem.planner.row import MARGIN, PARTS, Row
+from jaxmem.planner.row import MARGIN, PARTS, Row, part_label
 
 _Column = tuple[str, Callable[[Row], object]]
 
@@ -64,8 +64,7 @@ def breakdown(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
     """Returns the headings and cells of the table of parts."""
 
     def part(name: str) -> _Column:
-        title = name.replace("_and_", ", ").replace("_", " ") + "*" * (PARTS[name] == "derived")
-        return title, lambda row: row.parts and units.memory(row.parts[name])
+        return part_label(name), lambda row: row.parts and units.memory(row.parts[name])
 
     slope = _sized("fixed*", "fixed_bytes"), _sized("per example*", "bytes_per_example")
     return _cells([row for row in rows if row.parts], [*_identity(rows), *map(part, PARTS), *slope])
