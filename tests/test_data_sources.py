@@ -121,6 +121,7 @@ def test_nested_features_keep_their_images_encoded(tmp_path):
             entries = {
                 "views": {"left": features.Image()},
                 "captions": features.Sequence(features.Text()),
+                "caption": features.Text(),
                 "box": features.Tensor(shape=(2,), dtype=np.float32),
             }
             return tfds.core.DatasetInfo(builder=self, features=features.FeaturesDict(entries))
@@ -129,9 +130,14 @@ def test_nested_features_keep_their_images_encoded(tmp_path):
             return {"train": self._generate_examples()}
 
         def _generate_examples(self):
-            yield 0, {"views": {"left": png}, "captions": ["a", "b"], "box": [0.5, 2]}
+            yield (
+                0,
+                {"views": {"left": png}, "captions": ["a", "b"], "caption": "", "box": [0.5, 2]},
+            )
 
-    example = open_source(dict(name="nested_for_test", data_dir=str(tmp_path)))[0]
+    example = open_source(dict(name="nested_for_test", data_dir=str(tmp_path), caption_key="none"))[
+        0
+    ]
     assert example["views"] == {"left": png}
     assert list(example["captions"]) == [b"a", b"b"]
     assert list(example["box"]) == [0.5, 2]
@@ -140,7 +146,7 @@ def test_nested_features_keep_their_images_encoded(tmp_path):
     example = open_source({**data, "caption_key": "captions"})[0]
     assert (example["image"], example["caption"]) == (png, ["a", "b"])
     with pytest.raises(UserError, match="Did you mean 'captions'"):
-        open_source({**data, "caption_key": "caption"})
+        open_source({**data, "caption_key": "captionss"})
 
 
 def test_holdout_divides_the_train_split_by_image(prepared, tmp_path):

@@ -30,7 +30,8 @@ from jaxmem import train as train_command
 from jaxmem.config import load_config
 from jaxmem.engine import loop, memory
 from jaxmem.errors import UserError
-from jaxmem.planner import Row, max_batch, plan_function, planning, target_mesh, targets
+from jaxmem.planner import Row, max_batch, plan_function, planning, sweep, target_mesh, targets
+from jaxmem.planner.arithmetic import UnknownFlops
 from jaxmem.planner.footprint import _refusal
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.targets import Target
@@ -271,5 +272,5 @@ def test_flops_that_cannot_be_counted_do_not_end_a_search(monkeypatch):
     def refuse(traced):
         raise UnknownFlops("a kernel")
 
-    monkeypatch.setattr("jaxmem.planner.planning.flops", refuse)
+    monkeypatch.setattr("jaxmem.planner.costs.flops", refuse)
     assert Planner().flops(load_config(TOY, {"seed": 77}), Target("cpu", 1)) == 0

@@ -21,7 +21,7 @@ def test_captions_are_the_first_line_beside_each_image(tmp_path):
         "a.v2.txt": b"\xef\xbb\xbfA crow.\r\nru=\xea\xee\xf8\xea\xe0",
         "b.txt": "",
         "d.png.TXT": "Wide\nmore".encode("utf-16"),
-        "sub/é {1}.txt": "\n odd \n",
+        "sub/é {1}.txt": "\ufeff\n odd \n",
     }
     write(tmp_path, images | captions | {"._b.png": "x", ".cache/e.png": "x", "a.ogg": "x"})
     (tmp_path / "sub/loop").symlink_to(tmp_path)

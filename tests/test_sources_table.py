@@ -117,6 +117,9 @@ def test_labels_are_numbers_or_names(table):
     assert source[0] == {"image": b"A", "label": 1, "caption": "dog"}
     source = open_source(dict(path=table('{"image": "a.png", "label": 0}\n')))
     assert source[0] == {"image": b"A", "label": 0}
+    rows = '{"image": "a.png", "label": false}\n{"image": "b.png", "label": true}\n'
+    source = open_source(dict(path=table(rows)))
+    assert [source[i]["label"] for i in (0, 1)] == [0, 1]
 
 
 def test_bad_rows_are_refused_one_by_one(table, tmp_path, monkeypatch):

@@ -62,6 +62,11 @@ def choose(names: Sequence[str], image_key: str, caption_key: str, where: str) -
     return Columns(images[0], captions[0] if captions else "", label)
 
 
+def text_of(value: Any) -> str:
+    """Returns a field as a name. Only null is empty: `false` and 0 are names too."""
+    return "" if value is None else str(value).strip()
+
+
 def caption_of(value: Any) -> str | list[str]:
     """Returns a field as a caption, or several. Raises `BadRecord` if it holds none."""
     values = [v for v in (value if isinstance(value, list) else [value]) if v is not None]

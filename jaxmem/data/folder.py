@@ -1,5 +1,6 @@
 """A folder of images, with captions beside them or classes as subfolders."""
 
+import codecs
 import logging
 import os
 from collections.abc import Sequence
@@ -80,7 +81,7 @@ class FolderSource:
         except BadRecord as fault:
             raise BadRecord("empty caption") if fault.reason == "empty file" else fault from None
         if not files.wide_encoding(data):  # Later lines may be in any encoding.
-            data = (data.lstrip().splitlines() or [b""])[0]
+            data = (data.removeprefix(codecs.BOM_UTF8).lstrip().splitlines() or [b""])[0]
         return files.caption_text(data, path).splitlines()[0].strip()
 
     def _check_classes(self, captioned: int) -> None:

@@ -41,7 +41,7 @@ class TableSource:
         if caption:
             example["caption"] = columns.caption_of(row[caption])
         if label:
-            name = str(example.pop(label) or "").strip()
+            name = columns.text_of(example.pop(label))
             if not name and not caption:
                 raise BadRecord("empty label")
             example["label"] = -1 if not name else self._labels[name] if self._labels else int(name)

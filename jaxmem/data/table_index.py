@@ -162,7 +162,7 @@ def _cell(row: Any, layout: Layout, name: str) -> str:
         place = layout.names.index(name)
         return row[place].strip() if place < len(row) else ""
     try:
-        return str(layout.parse(row)[name] or "").strip()
+        return columns.text_of(layout.parse(row)[name])
     except BadRecord:
         return ""
 

@@ -30,8 +30,13 @@ class TfdsSource:
     """One split of a prepared data set. Images stay encoded; texts but the caption are bytes."""
 
     def __init__(self, builder: Any, split: str, records: Any, keys: dict[str, str]) -> None:
-        self.split, self._name, self._records, self._keys = split, builder.name, records, keys
-        self._features = builder.info.features
+        self.split, self._name, self._records = split, builder.name, records
+        self._features, self._captioned = builder.info.features, keys.get("caption") != NO_CAPTION
+        self._keys = {role: key for role, key in keys.items() if self._captioned or role == "image"}
+        features = list(_feature_names(self._features))
+        for key in self._keys.values():
+            if key not in features:
+                raise unknown(f"feature of {builder.name}:", key, features)
         # TFDS's own decoder mistakes palette indices for pixels.
         self._decoders = _skip_images(self._features)
         self._plain = all(type(f) in _PLAIN_FEATURES for f in self._features.values())
@@ -66,7 +71,7 @@ class TfdsSource:
             example[name] = functools.reduce(operator.getitem, key.split("/"), example)
         if isinstance(example.get("image"), bytes) and not example["image"]:
             raise BadRecord("empty file")
-        if isinstance(example.get("caption"), bytes | list | np.ndarray):
+        if self._captioned and isinstance(example.get("caption"), bytes | list | np.ndarray):
             texts = np.ravel(np.asarray(example["caption"], object)).tolist()
             try:
                 texts = [text.decode() if isinstance(text, bytes) else text for text in texts]
@@ -106,7 +111,7 @@ class TfRecordSource(TfdsSource):
 
 
 def open_tfds(
-    name: str, split: str, data_dir: str | None, image_key: str = "", caption_key: str = ""
+    name: str, split: str, data_dir: str | None, image_key: str, caption_key: str
 ) -> TfdsSource:
     """Opens a split, or a slice such as `train[:10%]`, preparing the data set if needed."""
     data_dir = data_dir or os.environ.get("TFDS_DATA_DIR") or None
@@ -135,12 +140,7 @@ def _open_split(builder: Any, split: str, image_key: str, caption_key: str) -> T
         raise unknown(f"split of {name}:", split, builder.info.splits) from None
     if not count:
         raise UserError(f"The split {split!r} of {name} has no examples. Take a larger slice.")
-    keys = {"image": image_key, "caption": "" if caption_key == NO_CAPTION else caption_key}
-    keys = {role: key for role, key in keys.items() if key}
-    features = list(_feature_names(builder.info.features))
-    for key in keys.values():
-        if key not in features:
-            raise unknown(f"feature of {name}:", key, features)
+    keys = {role: key for role, key in (("image", image_key), ("caption", caption_key)) if key}
     formats = builder.info.available_file_formats()
     if _FORMAT in formats:
         raw_bytes = tfds.decode.DeserializeMethod.RAW_BYTES

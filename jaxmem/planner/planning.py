@@ -18,7 +18,7 @@ from jaxmem.config.load import override, plain
 from jaxmem.engine.gradients import replace
 from jaxmem.engine.step import Step
 from jaxmem.planner import costs
-from jaxmem.planner.arithmetic import UnknownFlops, flops
+from jaxmem.planner.arithmetic import UnknownFlops
 from jaxmem.planner.breakdown import step_row
 from jaxmem.planner.cache import Cache
 from jaxmem.planner.footprint import compile_traced
@@ -116,7 +116,7 @@ def _compilable(config: ConfigDict, target: Target) -> tuple[ConfigDict, list[st
 def _count_flops(step: Step, target: Target) -> Row:
     row = Row(target.name, target.count)
     with contextlib.suppress(UnknownFlops):  # The row of the compiled step says why.
-        row.flops = flops(step.trace())
+        row.flops = costs.flops(step.trace())
     return row
 
 

@@ -78,7 +78,9 @@ def _first(specs: list[str], key: str, other: str) -> list[Call]:
                     raise UserError(f"An op on whole examples ties it to {other!r}.")
                 return calls(spec, key)
     except UserError as error:  # Also an op that only the run's config file registers.
-        logging.getLogger(__name__).warning("The weights will not say how to make %r. %s", key, error)
+        logging.getLogger(__name__).warning(
+            "The weights will not say how to make %r. %s", key, error
+        )
     return []
 
 
