@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxmem import cli
@@ -99,7 +99,7 @@ def join(args: argparse.Namespace) -> None:
     import jax
 
     on_tpu = "tpu" in (jax.config.values["jax_platforms"] or "")
-    found = settings(args, os.environ, on_tpu and not getattr(args, "fake_devices", None))
+    found = settings(args, os.environ, on_tpu and not args.fake_devices)
     if found is None:
         return
     log = logging.getLogger("jaxmem")
@@ -131,6 +131,18 @@ def leads() -> bool:
     import jax
 
     return jax.process_index() == 0
+
+
+def own_rows(devices: Sequence[Any], batch_size: int) -> list[int]:
+    """Returns this process's places in a batch split over `devices`.
+
+    They need not follow each other: on a TPU pod, the hosts' devices may alternate.
+    """
+    import jax
+
+    each = batch_size // len(devices)
+    own = (i for i, device in enumerate(devices) if device.process_index == jax.process_index())
+    return [row for i in own for row in range(i * each, (i + 1) * each)]
 
 
 def everyone(*numbers: int) -> list[list[int]]:

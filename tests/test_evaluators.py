@@ -189,7 +189,9 @@ def test_two_hosts_each_feed_their_own_rows():
         f"jax.distributed.initialize({address!r}, 2, int(sys.argv[1]),"
         " cluster_detection_method='deactivate');"
         "import test_evaluators as t;"
-        "print(json.dumps([t.evaluate(k, t.make_mesh(4)) for k in ('retrieval', 'zeroshot')]))"
+        "alternating = jax.sharding.Mesh([jax.devices()[i] for i in (0, 2, 1, 3)], ('data',));"
+        "meshes = dict(retrieval=alternating, zeroshot=t.make_mesh(4));"
+        "print(json.dumps([t.evaluate(*pair) for pair in meshes.items()]))"
     )
     env = {**os.environ, "JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
     env["PYTHONPATH"] = os.path.dirname(__file__)

@@ -2,6 +2,7 @@ import argparse
 import re
 import shutil
 import signal
+import types
 
 import jax
 import pytest
@@ -164,3 +165,8 @@ def test_hosts_read_apart_save_together_on_a_signal_and_do_not_outlive_each_othe
         wait_for(lambda: saved() > last, *pair)
         pair[0].kill()
         assert pair[1].wait(timeout=10 + 30)
+
+
+def test_a_host_reads_the_rows_of_its_devices_wherever_they_stand():
+    pod = [types.SimpleNamespace(process_index=i) for i in (0, 1, 0, 1)]
+    assert hosts.own_rows(pod, 8) == [0, 1, 4, 5]

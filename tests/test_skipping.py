@@ -110,7 +110,7 @@ def test_evaluation_leaves_the_same_records_out_of_every_feed(warnings):
     ids = Feed(source, pipeline.only("id"), ["id"], 8, mesh)
     images = Feed(source, pipeline, ["image"], 8, mesh)
     good = [index for index in range(17) if index not in FAULTS]
-    assert (images.count, images.skipped) == (13, 4)
+    assert images.count == 13
     assert ids.collect("id").tolist() == images.collect("image")[:, 0, 0, 0].tolist() == good
     assert "3.png: damaged" in warnings[0]
     assert warnings[4:] == ["Evaluation leaves out 4 bad records of 17."]

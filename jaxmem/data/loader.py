@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxmem.config.defaults import ENGINE_KEYS, default_values
 from jaxmem.data import batching, workers
 from jaxmem.data.pp import Pipeline
 from jaxmem.data.skipping import Tally
@@ -41,7 +42,7 @@ def train_batches(
     seed: int,
     batch_size: int,
     start_step: int,
-    rows: range,
+    rows: Sequence[int],
     options: Mapping[str, Any],
     tally: Tally | None = None,
 ) -> Iterator[Iterator[dict[str, np.ndarray]]]:
@@ -59,12 +60,13 @@ def train_batches(
     """
     if not len(source):
         raise UserError("The training data has no examples. Check input.data.")
-    tally = tally or Tally(len(source), options.get("max_skipped", 0.05))
+    options = default_values(ENGINE_KEYS["input"]) | dict(options)
+    tally = tally or Tally(len(source), options["max_skipped"])
     stream = Stream(source, pipeline, seed)
     row_bytes = _row_bytes(stream, [start_step * batch_size + row for row in rows[:7]])
     chunks = _Chunks(stream, batch_size, start_step, rows, max(1, _CHUNK_BYTES // row_bytes))
     batch_bytes = row_bytes * len(rows)
-    if (count := options.get("workers", -1)) < 0:
+    if (count := options["workers"]) < 0:
         count = choose_workers(batch_bytes, workers.cores())
 
     with contextlib.ExitStack() as stack:
@@ -114,7 +116,7 @@ class _Chunks:
     stream: Stream
     batch_size: int
     start_step: int
-    rows: range
+    rows: Sequence[int]
     most: int
 
     def __call__(self, number: int) -> Rows:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmem import hosts
 from jaxmem.config.load import plain
 from jaxmem.data.loader import train_batches
 from jaxmem.data.skipping import Tally
@@ -35,9 +36,7 @@ class Inputs:
 
     def __init__(self, step: Step, source: Source, start: int, stack: contextlib.ExitStack) -> None:
         config, self._step = step.config, step
-        per_device = config.input.batch_size // step.mesh.size
-        first = list(step.mesh.devices).index(step.mesh.local_devices[0]) * per_device
-        self._rows = range(first, first + per_device * len(step.mesh.local_devices))
+        self._rows = hosts.own_rows(list(step.mesh.devices), config.input.batch_size)
         self._tally = Tally(len(source), config.input.max_skipped)
         batches = stack.enter_context(
             train_batches(

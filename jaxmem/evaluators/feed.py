@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxmem import hosts
 from jaxmem.data.batching import load_batch
 from jaxmem.data.pp import Pipeline
 from jaxmem.data.screening import usable_records
@@ -29,7 +30,6 @@ class Feed:
 
     Attributes:
         count: The number of examples.
-        skipped: The number of bad records.
         batch_size: The rows in each batch.
         finish: The preprocessing that is left for the device.
     """
@@ -45,7 +45,7 @@ class Feed:
         screen_pp: bool = False,
     ) -> None:
         self._records = usable_records(source, pipeline if screen_pp else None)
-        self.count, self.skipped = len(self._records), len(source) - len(self._records)
+        self.count = len(self._records)
         self._source, self._pipeline, self._keys, self._mesh = source, pipeline, keys, mesh
         self.batch_size = -(-min(batch_size, self.count) // mesh.size) * mesh.size
         self.finish = pipeline.device
@@ -54,8 +54,7 @@ class Feed:
     def __iter__(self) -> Iterator[Batch]:
         """Yields batches of global arrays, sharded on their first axis."""
         sharding = NamedSharding(self._mesh, P(AXIS))
-        is_local = [device in sharding.addressable_devices for device in self._mesh.devices.flat]
-        rows = np.arange(self.batch_size).reshape(self._mesh.size, -1)[is_local].ravel().tolist()
+        rows = hosts.own_rows(list(self._mesh.devices), self.batch_size)
         for start in range(0, self.count, self.batch_size):
             local = self._load([min(start + row, self.count - 1) for row in rows])
             yield jax.make_array_from_process_local_data(sharding, local)
