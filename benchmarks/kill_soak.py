@@ -53,7 +53,7 @@ def outcome(workdir: Path) -> Any:
     """Returns the bytes of all variables, and each line's step and loss."""
     from jaxmem import trees
     from jaxmem.engine.checkpoint import read_variables
-    from jaxmem.engine.workdir import locate
+    from jaxmem.runs import locate
 
     step, variables = read_variables(locate(str(workdir)))
     lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())

@@ -28,7 +28,7 @@ from PIL import Image
 
 from jaxmem.data import pp
 from jaxmem.data.loader import train_batches
-from jaxmem.data.sources import open_source
+from jaxmem.data.opening import open_source
 
 BATCH, SHARD, SIDE = 64, 500, 224
 

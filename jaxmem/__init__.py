@@ -1,6 +1,6 @@
 """Vision training in JAX with flat, known memory and exact results.
 
-`docs/api.md` lists the public names. Everything else is private and may change.
+`docs/architecture.md` lists the public names. Everything else is private and may change.
 """
 
 from typing import TYPE_CHECKING, Any

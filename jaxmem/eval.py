@@ -18,11 +18,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     devices.import_jax()
     from jaxmem.config import load_config
+    from jaxmem.engine import storage_faults
     from jaxmem.engine.evaluation import evaluate
 
+    storage_faults.silence_orbax()
     config = load_config(args.config, args.overrides)
     hosts.join(args)
-    devices.cache_compiles(local := devices.start(args.fake_devices))
+    devices.cache_compiles(local := devices.start(args.fake_devices, config.fake_devices))
     metrics = evaluate(config, local, args.workdir)
     if hosts.leads():
         print(json.dumps(metrics, indent=2))

@@ -9,6 +9,9 @@ from types import ModuleType
 
 from jaxmem.errors import UserError, in_file, unknown
 
+MODULE_PREFIX = "_jaxmem_"
+"""Starts the name of each module that was loaded from a user's file."""
+
 
 def _shipped(kind: str) -> dict[str, Path]:
     """Finds `configs` or `trainers`: inside the package in a wheel, beside it in a checkout."""
@@ -38,7 +41,7 @@ def trainer_module(name: str) -> ModuleType:
 
 @functools.cache
 def _load(file: Path, function: str) -> ModuleType:
-    name = f"_jaxmem_{file.stem}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
+    name = f"{MODULE_PREFIX}{file.stem}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
     spec = importlib.util.spec_from_file_location(name, file)
     if spec is None or spec.loader is None:
         raise UserError(f"{file} is not a Python file. Give one that defines {function}().")

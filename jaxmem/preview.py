@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise UserError(f"--sheet: the folder {folder} does not exist. Make it first.")
 
     from jaxmem.data import contact_sheet, images, survey
-    from jaxmem.data.sources import open_source
+    from jaxmem.data.opening import open_source
 
     images.silence_pillow()
     source = open_source({key: vars(args)[key] for key in ("path", "image_key", "caption_key")})

@@ -13,6 +13,8 @@ from jaxmem.trainer import Batch
 
 SIZE_KEYS = dict.fromkeys(("width", "depth", "mlp_dim", "num_heads"), Number(0))
 """0 leaves a size to `variant`."""
+EPSILON = {"siglip": 1e-6, "clip": 1e-5}
+"""Of each form's layer norms."""
 IMAGE_KEYS = {"variant": "B/16", **SIZE_KEYS, "patch_size": None, "res": None}
 
 

@@ -84,7 +84,7 @@ def _transformer(model: ConfigDict, name: str, compute: Compute) -> Transformer:
     return Transformer(
         *tower_keys.sizes(model, name),
         activation=_or_default(tower.activation, "gelu" if clip else "gelu_tanh"),
-        epsilon=1e-5 if clip else 1e-6,
+        epsilon=tower_keys.EPSILON[model.form],
         dropout=tower.dropout,
         compute=compute,
     )

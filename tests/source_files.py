@@ -3,7 +3,8 @@
 import io
 import tarfile
 
-from jaxmem.data.sources import BadRecord, open_source, read
+from jaxmem.data.opening import open_source
+from jaxmem.data.sources import BadRecord, read
 
 
 def write(root, contents):

@@ -15,7 +15,8 @@ from sklearn.datasets import load_digits
 from tensorboardX.record_writer import masked_crc32c
 from tensorflow_datasets.proto import tf_example_pb2
 
-from jaxmem.data.sources import BadRecord, open_source, read, record_name
+from jaxmem.data.opening import open_source
+from jaxmem.data.sources import BadRecord, read, record_name
 from jaxmem.errors import UserError
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
@@ -26,7 +27,7 @@ def prepared(tmp_path_factory):
     """Has two processes prepare the strips at once. Returns the folder, and what each printed."""
     folder = str(tmp_path_factory.mktemp("tfds"))
     code = (
-        "from jaxmem.data.sources import open_source;"
+        "from jaxmem.data.opening import open_source;"
         "print(len(open_source(dict(name='digit_strips', split='', data_dir=''))))"
     )
     processes = [

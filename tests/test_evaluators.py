@@ -162,9 +162,9 @@ def test_ranking_holds_no_score_matrix():
     ],
 )
 def test_mistakes_are_found_without_data(options, message):
-    check_evaluator("toy", {"type": "zeroshot", **OPTIONS})
+    check_evaluator("toy", {"type": "zeroshot", **OPTIONS}, ["image", "text"])
     with pytest.raises(UserError, match=f"evals.toy: .*{message}"):
-        check_evaluator("toy", {"type": "zeroshot", **OPTIONS, **options})
+        check_evaluator("toy", {"type": "zeroshot", **OPTIONS, **options}, ["image", "text"])
 
 
 @pytest.mark.parametrize(

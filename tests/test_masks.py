@@ -11,7 +11,7 @@ from support import make_mesh
 
 from jaxmem.data import pp
 from jaxmem.data.loader import train_batches
-from jaxmem.data.sources import open_source
+from jaxmem.data.opening import open_source
 from jaxmem.errors import UserError
 from jaxmem.evaluators import Model, build_evaluator
 

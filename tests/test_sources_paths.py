@@ -9,7 +9,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 from source_files import pairs, pairs_at, shard, tar, write
 
 from jaxmem.config.defaults import DATA_KEYS, default_values
-from jaxmem.data.sources import open_source, record_name
+from jaxmem.data.opening import open_source
+from jaxmem.data.sources import record_name
 from jaxmem.errors import UserError
 
 KEYS = [f"{n:03}" for n in range(200)]

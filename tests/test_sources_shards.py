@@ -7,7 +7,8 @@ import pytest
 from source_files import pairs, pairs_at, shard, tar, write
 
 from jaxmem.data import index_cache, order, shard_index, sources
-from jaxmem.data.sources import open_source, record_name
+from jaxmem.data.opening import open_source
+from jaxmem.data.sources import record_name
 from jaxmem.errors import UserError
 
 

@@ -6,7 +6,8 @@ import pytest
 from source_files import pairs, pairs_at, write
 
 from jaxmem.data import sources
-from jaxmem.data.sources import open_source, record_name
+from jaxmem.data.opening import open_source
+from jaxmem.data.sources import record_name
 from jaxmem.errors import UserError
 
 CLEAN = 'image,caption\na.png,"café, ""hot"""\nb.png,007\nc.png,1.50\n'

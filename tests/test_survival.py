@@ -26,8 +26,8 @@ from jaxmem.engine import checkpoint, loop
 from jaxmem.engine.checkpoint import read_variables
 from jaxmem.engine.inputs import Inputs
 from jaxmem.engine.step import Step
-from jaxmem.engine.workdir import read_config
 from jaxmem.errors import RunFailed, UserError
+from jaxmem.runs import read_config
 from jaxmem.weights.exporting import export
 
 

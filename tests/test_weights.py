@@ -19,12 +19,12 @@ from support import TOY, random_variables, read_metrics
 from weights_support import TEXTS, make_step, random_run, save_run, write_images
 
 import jaxmem
-from jaxmem import export, train, trees
+from jaxmem import export, hub, train, trees
 from jaxmem.config import load_config
 from jaxmem.config.load import override
 from jaxmem.engine.step import Step
 from jaxmem.errors import UserError
-from jaxmem.weights import hub, names, positions, preprocessing
+from jaxmem.weights import names, positions, preprocessing
 
 
 def run_export(workdir, form, out):
@@ -153,7 +153,7 @@ def test_a_refused_download_is_not_called_a_connection_error(tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         env = {k: x for k, x in os.environ.items() if not k.lower().endswith("_proxy")}
         env |= dict(HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}", HF_HOME=str(tmp_path))
-        code = "from jaxmem.weights.hub import Repo; Repo('some/model').json()"
+        code = "from jaxmem.hub import Repo; Repo('some/model').json()"
         words = [sys.executable, "-c", code]
         result = subprocess.run(words, env=env | dict(HF_HUB_OFFLINE="0"), capture_output=True)
         server.shutdown()

@@ -11,12 +11,12 @@ from PIL import Image
 from weights_support import TEXTS, random_run, save_run, write_clip_tokenizer, write_images
 
 import jaxmem
-from jaxmem import trees
+from jaxmem import hub, trees
 from jaxmem.config import load_config
 from jaxmem.data import pp
 from jaxmem.data.tokenizers import load_tokenizer
 from jaxmem.engine.step import Step
-from jaxmem.weights import hf_towers, hub, sources, tokenizer_json
+from jaxmem.weights import hf_towers, sources, tokenizer_json
 from jaxmem.weights.exporting import export
 
 pytestmark = pytest.mark.oracle

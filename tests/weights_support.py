@@ -11,7 +11,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from jaxmem.engine.checkpoint import Checkpoints
 from jaxmem.engine.step import Step, TrainState
-from jaxmem.engine.workdir import write_config
+from jaxmem.runs import write_config
 
 SQUARE = {
     "model.image.res": 16,

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from jaxmem.data import images
 from jaxmem.errors import UserError
+from jaxmem.plugins import MODULE_PREFIX
 
 _T = TypeVar("_T")
 
@@ -100,7 +101,7 @@ def _pickled(function: Callable[[int], Any]) -> bytes:
     import cloudpickle
 
     for name, module in list(sys.modules.items()):
-        if name.startswith("_jaxmem_"):
+        if name.startswith(MODULE_PREFIX):
             cloudpickle.register_pickle_by_value(module)
     try:
         return cloudpickle.dumps(function)

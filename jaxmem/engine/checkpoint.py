@@ -116,11 +116,6 @@ class Checkpoints:
         """The step of the newest checkpoint, or 0."""
         return max(_steps(self._folder), default=0)
 
-    @property
-    def examples(self) -> int:
-        """The size of the training data when the newest checkpoint was saved, or 0 if unknown."""
-        return int(_newest_good(self._folder, _notes)[1].get("examples", 0))
-
     def save(self, step: int, state: TrainState, examples: int = 0) -> None:
         """Returns once the state is copied to the host. The writing goes on in the background."""
         self.wait()
@@ -176,19 +171,23 @@ class Checkpoints:
                 with contextlib.suppress(OSError):
                     path.rmtree()
 
-    def check(self, like: TrainState) -> None:
-        """Refuses checkpoints whose names or shapes differ from those of `like`."""
-        found = _newest_good(self._folder, _shapes)[1]
+    def check(self, like: TrainState) -> int:
+        """Refuses checkpoints whose names or shapes differ from those of `like`.
+
+        Returns the size of the training data when the newest was saved, or 0 if unknown.
+        """
+        step, found = _newest_good(self._folder, _shapes)
         if mismatch := trees.describe_mismatch(trees.flatten(found), _by_name(like)):
             raise UserError(
                 f"The checkpoint in {self._folder} is of another model or optimizer. "
                 f"Use the config that wrote it, or a new --workdir.{mismatch}"
             )
+        return int(_notes(self._folder / str(step)).get("examples", 0))
 
     def restore(self, like: TrainState) -> tuple[int, TrainState]:
         """Returns the newest whole state, with the shardings of `like`, and its step.
 
-        Newer ones are damaged. They are renamed to `STEP.damaged`, and never removed.
+        Newer ones are damaged. They are renamed to `STEP.damaged`, for the user to remove.
         """
         wanted = _by_name(like)
 

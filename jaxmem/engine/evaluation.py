@@ -12,8 +12,8 @@ from jaxmem.config import durations
 from jaxmem.config.load import override, plain
 from jaxmem.engine.checkpoint import read_variables
 from jaxmem.engine.step import Step
-from jaxmem.engine.workdir import differences, locate
 from jaxmem.errors import RunFailed, UserError
+from jaxmem.runs import differences, locate
 from jaxmem.trainer import Variables
 
 _WHEN = durations.spellings(*durations.EVAL_DURATIONS)

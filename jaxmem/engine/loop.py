@@ -11,10 +11,10 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from jaxmem import hosts, units
+from jaxmem import hosts, runs, units
 from jaxmem.config.durations import Timescale
 from jaxmem.config.load import plain
-from jaxmem.data.sources import open_source
+from jaxmem.data.opening import open_source
 from jaxmem.engine import finite, memory, resuming
 from jaxmem.engine import workdir as workdirs
 from jaxmem.engine.checkpoint import Checkpoints
@@ -118,8 +118,7 @@ class _Run:
         stack.push(self._finish_saving)
         self.start = self.checkpoints.latest
         if self.start:
-            self.checkpoints.check(self.step.state)
-            examples = self.checkpoints.examples, len(self.source)
+            examples = self.checkpoints.check(self.step.state), len(self.source)
             resuming.check_config(self.workdir, config, examples, change_config)
         self.pretrained = None if self.start else self.step.pretrained()
         self.loading = stack.enter_context(contextlib.ExitStack())
@@ -147,7 +146,7 @@ class _Run:
         elif hosts.leads():
             if self.start:
                 resuming.report_new_length(self.workdir, self.step, self.scale, self.start)
-            workdirs.write_config(self.workdir, self.config)
+            runs.write_config(self.workdir, self.config)
         self.writer = self._closing(MetricWriter(self.workdir, self.start))
         if self.start and not hosts.everyone(_EVALUATED in self.writer.last_line)[0][0]:
             self._evaluate(self.start)  # The run was stopped between saving and evaluating.

@@ -12,7 +12,7 @@ from tensorboardX.proto import event_pb2
 from tensorboardX.summary import scalar
 
 from jaxmem import hosts
-from jaxmem.engine.workdir import write_atomically
+from jaxmem.runs import write_atomically
 
 
 class MetricWriter:

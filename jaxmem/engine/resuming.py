@@ -5,9 +5,9 @@ import logging
 from etils import epath
 from ml_collections import ConfigDict
 
+from jaxmem import runs
 from jaxmem.config.durations import Timescale
 from jaxmem.config.rescale import rescale
-from jaxmem.engine import workdir as workdirs
 from jaxmem.engine.step import Step
 from jaxmem.errors import UserError
 
@@ -26,7 +26,7 @@ def check_config(
 
     `examples` is the size of the data then and now, on which the order of the examples depends.
     """
-    changed = workdirs.differences(workdir, config, _FREE)
+    changed = runs.differences(workdir, config, _FREE)
     if examples[0] not in (0, examples[1]):
         changed += "\n  examples in input.data: were {:,}, are {:,}".format(*examples)
     if changed and not confirmed:
@@ -40,7 +40,7 @@ def check_config(
 
 def report_new_length(workdir: epath.Path, step: Step, scale: Timescale, start: int) -> None:
     """Schedules follow the length of the run, so a new length moves the learning rate."""
-    old = Timescale.of(rescale(workdirs.read_config(workdir))[0], scale.examples_per_epoch)
+    old = Timescale.of(rescale(runs.read_config(workdir))[0], scale.examples_per_epoch)
     if old.total_steps != scale.total_steps:
         before, after = (
             step.optimizer.learning_rate(step.optimizer.rates(x)(start)) for x in (old, scale)

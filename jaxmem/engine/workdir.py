@@ -1,23 +1,20 @@
-"""The folder of a run."""
+"""Claims the folder of a run, for all hosts together."""
 
 import contextlib
 import fcntl
 import importlib
-import json
 import logging
-import re
 import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from etils import epath
-from ml_collections import ConfigDict
 
-from jaxmem import hosts, trees
-from jaxmem.config.load import override, plain
+from jaxmem import hosts
 from jaxmem.errors import UserError
+from jaxmem.runs import locate, stored_config
 
 _NFS_CACHE_SECONDS = 65
 
@@ -26,11 +23,6 @@ def fresh_name(config_spec: str) -> str:
     """Returns a folder under runs/ that no other run has."""
     name = Path(config_spec.partition(".py:")[0]).name.removesuffix(".py")
     return f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-
-
-def locate(path: str) -> epath.Path:
-    """Returns the absolute path of a local folder, or that of a bucket."""
-    return epath.Path(path if "://" in path else Path(path).expanduser().resolve())
 
 
 @contextlib.contextmanager
@@ -73,7 +65,7 @@ def _claim(workdir: epath.Path, path: str, token: int, stack: contextlib.ExitSta
     try:
         existed = workdir.exists()
         if (workdir / "config.json").exists():
-            _stored(workdir)  # Never overwrite the config.json of something else.
+            stored_config(workdir)  # Never overwrite the config.json of something else.
         if path.startswith("s3://"):
             importlib.import_module("boto3")  # TensorBoard's events go through it.
         if path.startswith("gs://"):
@@ -103,55 +95,3 @@ def _lock(file: IO[str], path: str) -> None:
         ) from None
     except OSError:
         logging.getLogger(__name__).warning("%s has no locks to keep a second run out.", path)
-
-
-def write_atomically(path: epath.Path, text: str) -> None:
-    """Leaves either the old text or the new, whenever the process dies."""
-    draft = path.with_name(f".{path.name}.tmp")
-    draft.write_text(text)
-    draft.replace(path)
-
-
-def write_config(workdir: epath.Path, config: Any) -> None:
-    """Records the complete config."""
-    write_atomically(workdir / "config.json", json.dumps(_as_json(config), indent=2) + "\n")
-
-
-def read_config(workdir: epath.Path) -> ConfigDict:
-    """Returns the config of the run in `workdir`."""
-    return override(_stored(workdir), {})
-
-
-def differences(workdir: epath.Path, config: ConfigDict, ignored: str) -> str:
-    """Lists the keys in which `config` is not the run's, except those that match `ignored`."""
-    old, new = (trees.flatten(x, ".") for x in (_as_json(read_config(workdir)), _as_json(config)))
-    return "".join(
-        f"\n  {key}: was {old.get(key)!r}, is {new.get(key)!r}"
-        for key in sorted(old.keys() | new.keys())
-        if old.get(key) != new.get(key) and not re.fullmatch(ignored, key)
-    )
-
-
-def _stored(workdir: epath.Path) -> dict[str, Any]:
-    try:
-        values = json.loads((workdir / "config.json").read_text())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{workdir} is not the workdir of a training run: {error}") from error
-    if not isinstance(values, dict) or "trainer" not in values:
-        raise UserError(f"{workdir} has the config.json of something else. Give another --workdir.")
-    return values
-
-
-def _as_json(config: Any) -> dict[str, Any]:
-    values = json.loads(json.dumps(plain(config), sort_keys=True, default=_describe))
-    if (file := Path(values["trainer"]).expanduser()).is_file() and file.suffix:
-        values["trainer"] = str(file.resolve())  # So that the run opens from any directory.
-    return values
-
-
-def _describe(value: Any) -> Any:
-    return (
-        value.tolist()
-        if hasattr(value, "tolist") and not callable(value)
-        else getattr(value, "__name__", str(value))
-    )

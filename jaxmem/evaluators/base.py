@@ -7,8 +7,8 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from jaxmem.data.opening import check_data
 from jaxmem.data.pp import Pipeline, parse
-from jaxmem.data.sources import check_data
 from jaxmem.errors import UserError
 from jaxmem.trainer import Batch
 

@@ -10,8 +10,8 @@ from jax.sharding import Mesh
 
 from jaxmem.config.defaults import Number
 from jaxmem.config.values import checked
+from jaxmem.data.opening import open_source
 from jaxmem.data.pp import parse
-from jaxmem.data.sources import open_source
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Evaluator, Model, Options
 from jaxmem.evaluators.feed import Feed, from_host, to_host

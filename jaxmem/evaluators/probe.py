@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxmem.data.opening import check_data, open_source
 from jaxmem.data.pp import parse
-from jaxmem.data.sources import check_data, open_source
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Evaluator, Model, Options
 from jaxmem.evaluators.feed import Feed, to_host

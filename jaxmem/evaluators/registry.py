@@ -32,13 +32,11 @@ _BIG_VISION_TYPES = {
 }
 
 
-def check_evaluator(
-    name: str, options: Mapping[str, Any], predictions: Container[str] | None = None
-) -> None:
+def check_evaluator(name: str, options: Mapping[str, Any], predictions: Container[str]) -> None:
     """Raises UserError if `config.evals[name]` has a mistake, or needs other `predictions`."""
     with _blaming(name):
         for needed in _read(options)[0].predictions:
-            if predictions is not None and needed not in predictions:
+            if needed not in predictions:
                 raise UserError(f"This type needs the trainer to offer predict[{needed!r}].")
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxmem.data.opening import open_source
 from jaxmem.data.pp import parse
-from jaxmem.data.sources import open_source
 from jaxmem.evaluators.base import Evaluator, Model, TextOptions
 from jaxmem.evaluators.feed import Feed
 from jaxmem.evaluators.ranking import match_ranks

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxmem.data.opening import open_source
 from jaxmem.data.ops_mask import IGNORED
 from jaxmem.data.pp import parse
-from jaxmem.data.sources import open_source
 from jaxmem.evaluators.base import Evaluator, Model, Options
 from jaxmem.evaluators.feed import Feed, to_host
 from jaxmem.evaluators.pictures import write_grid

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxmem.data.opening import open_source
 from jaxmem.data.pp import parse
-from jaxmem.data.sources import open_source
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Evaluator, Model, TextOptions
 from jaxmem.evaluators.feed import Feed

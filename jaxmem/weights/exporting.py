@@ -8,8 +8,8 @@ from etils import epath
 from jaxmem import plugins
 from jaxmem.config.load import plain
 from jaxmem.engine.checkpoint import read_variables
-from jaxmem.engine.workdir import locate, read_config
 from jaxmem.errors import UserError
+from jaxmem.runs import locate, read_config
 from jaxmem.weights import npz, sources
 
 _MODEL_FILES = (

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxmem import tower_keys, trees, two_towers
+from jaxmem import hub, tower_keys, trees, two_towers
 from jaxmem.config.load import plain
 from jaxmem.data.tokenizers import load_tokenizer
 from jaxmem.errors import UserError
 from jaxmem.models.layers import Compute
+from jaxmem.tower_keys import EPSILON
 from jaxmem.trainer import Variables
-from jaxmem.weights import hf_towers, hub, names, preprocessing, processors, tokenizer_json
+from jaxmem.weights import hf_towers, names, preprocessing, processors, tokenizer_json
 
 _log = logging.getLogger(__name__)
 
@@ -76,7 +77,8 @@ def _complete(model: ConfigDict) -> dict[str, Any]:
 def tower_config(tower: Mapping[str, Any], keys: Mapping[str, str], clip: bool) -> dict[str, Any]:
     """Returns one tower's part of a config.json."""
     activations = {ours: theirs for theirs, ours in hf_towers.ACTIVATIONS.items()}
-    rest = dict(hidden_act=activations[tower["activation"]], layer_norm_eps=1e-5 if clip else 1e-6)
+    epsilon = EPSILON["clip" if clip else "siglip"]
+    rest = dict(hidden_act=activations[tower["activation"]], layer_norm_eps=epsilon)
     return {theirs: tower[ours] for ours, theirs in keys.items()} | rest
 
 

@@ -9,8 +9,9 @@ import numpy as np
 from jaxmem import trees
 from jaxmem.data.tokenizers import load_tokenizer
 from jaxmem.errors import UserError, unknown
+from jaxmem.hub import Repo
+from jaxmem.tower_keys import EPSILON
 from jaxmem.weights import names, processors
-from jaxmem.weights.hub import Repo
 from jaxmem.weights.names import Link
 
 ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu", "quick_gelu": "quick_gelu"}
@@ -35,7 +36,7 @@ _ATTENTION = "MultiHeadDotProductAttention_0"
 def tower_keys(form: str, tower: str, config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `model.image` or `model.text`, from that tower's part of a config.json."""
     keys = IMAGE_KEYS if tower == "image" else TEXT_KEYS
-    activation, epsilon = ("quick_gelu", 1e-5) if form == "clip" else ("gelu_pytorch_tanh", 1e-6)
+    activation, epsilon = "quick_gelu" if form == "clip" else "gelu_pytorch_tanh", EPSILON[form]
     if (activation := config.get("hidden_act", activation)) not in ACTIVATIONS:
         raise unknown("hidden_act in config.json:", activation, ACTIVATIONS)
     if not np.isclose(found := config.get("layer_norm_eps", epsilon), epsilon, atol=0):

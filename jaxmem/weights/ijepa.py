@@ -6,11 +6,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxmem import tower_keys, trees
+from jaxmem import hub, tower_keys, trees
 from jaxmem.config.load import plain
 from jaxmem.errors import UserError
 from jaxmem.trainer import Variables
-from jaxmem.weights import hub, names, preprocessing, processors, sources
+from jaxmem.weights import names, preprocessing, processors, sources
 from jaxmem.weights.hf_towers import IMAGE_KEYS
 
 _DEFAULTS = (768, 12, 3072, 12, 224, 16)  # Of a config.json, in the order of the keys.

@@ -11,12 +11,12 @@ from ml_collections import ConfigDict
 
 from jaxmem import tower_keys, trees, two_towers
 from jaxmem.config.load import override
-from jaxmem.engine.workdir import locate, read_config
 from jaxmem.errors import UserError, unknown
+from jaxmem.hub import Repo
 from jaxmem.models.layers import Compute
+from jaxmem.runs import locate, read_config
 from jaxmem.trainer import Variables
 from jaxmem.weights import hf_towers, names, npz, positions, sources
-from jaxmem.weights.hub import Repo
 
 _log = logging.getLogger(__name__)
 _PARTS = {"image": "img", "text": "txt", "t": "t", "b": "b", "img": "img", "txt": "txt"}

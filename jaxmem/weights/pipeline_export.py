@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxmem import tower_keys, trees
+from jaxmem import hub, tower_keys, trees
 from jaxmem.config.load import plain
 from jaxmem.diffusion import Diffusion
 from jaxmem.models.layers import Compute
 from jaxmem.trainer import Variables
-from jaxmem.weights import hf_export, hf_towers, hub, names, pipelines, preprocessing
+from jaxmem.weights import hf_export, hf_towers, names, pipelines, preprocessing
 
 
 def write(config: ConfigDict, variables: Variables, folder: Path) -> None:

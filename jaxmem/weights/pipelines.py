@@ -9,12 +9,12 @@ from ml_collections import ConfigDict
 
 from jaxmem import tower_keys, trees
 from jaxmem.config.load import plain
-from jaxmem.engine.workdir import locate, read_config
 from jaxmem.errors import UserError
+from jaxmem.hub import Repo
 from jaxmem.models.unet import student_params
+from jaxmem.runs import locate, read_config
 from jaxmem.trainer import Variables
 from jaxmem.weights import hf_towers, names, sources
-from jaxmem.weights.hub import Repo
 
 STEM = "diffusion_pytorch_model"
 _SUPPORTED = (

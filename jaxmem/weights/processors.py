@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxmem.errors import UserError, unknown
+from jaxmem.hub import Repo
 from jaxmem.weights import preprocessing
-from jaxmem.weights.hub import Repo
 
 _METHODS = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
 

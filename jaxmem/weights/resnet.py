@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from jaxmem import trees
+from jaxmem import hub, trees
 from jaxmem.errors import UserError
 from jaxmem.trainer import Variables
-from jaxmem.weights import hub, names, sources
+from jaxmem.weights import names, sources
 
 _FIXED = dict(
     model_type="resnet",

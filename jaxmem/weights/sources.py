@@ -1,7 +1,6 @@
 """Tells the kinds of weights apart, and finds the config values that each one needs."""
 
 import importlib
-import importlib.util
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -9,11 +8,11 @@ from typing import Any, Literal
 from jaxmem import trees
 from jaxmem.config.defaults import ENGINE_KEYS, schema
 from jaxmem.config.load import plain
-from jaxmem.engine.workdir import locate, read_config
 from jaxmem.errors import UserError
+from jaxmem.hub import Repo
+from jaxmem.runs import locate, read_config
 from jaxmem.trainer import Variables
 from jaxmem.weights import names, npz, preprocessing
-from jaxmem.weights.hub import Repo
 
 DESCRIBERS = {
     "siglip": "jaxmem.weights.hf_towers",
@@ -48,7 +47,7 @@ def describe(source: str) -> dict[str, Any]:
     if not repo.find("config.json") and repo.find("model_index.json"):
         raise UserError(f"{source} is a diffusers pipeline, which makes no embeddings.")
     module = DESCRIBERS.get(model_type := str(repo.json().get("model_type")))
-    if not (module and importlib.util.find_spec(module)):
+    if not module:
         raise UserError(
             f"{source} is a model of type {model_type!r}, and jaxmem loads only "
             f"{', '.join(DESCRIBERS)}. SigLIP 2 is of type siglip, except for NaFlex."

@@ -1,0 +1,71 @@
+"""Finds a run's workdir, and writes and reads its config.json."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from jaxmem import trees
+from jaxmem.config.load import override, plain
+from jaxmem.errors import UserError
+
+
+def locate(path: str) -> epath.Path:
+    """Returns the absolute path of a local folder, or that of a bucket."""
+    return epath.Path(path if "://" in path else Path(path).expanduser().resolve())
+
+
+def write_atomically(path: epath.Path, text: str) -> None:
+    """Leaves either the old text or the new, whenever the process dies."""
+    draft = path.with_name(f".{path.name}.tmp")
+    draft.write_text(text)
+    draft.replace(path)
+
+
+def write_config(workdir: epath.Path, config: Any) -> None:
+    """Records the complete config."""
+    write_atomically(workdir / "config.json", json.dumps(_as_json(config), indent=2) + "\n")
+
+
+def read_config(workdir: epath.Path) -> ConfigDict:
+    """Returns the config of the run in `workdir`."""
+    return override(stored_config(workdir), {})
+
+
+def differences(workdir: epath.Path, config: ConfigDict, ignored: str) -> str:
+    """Lists the keys in which `config` is not the run's, except those that match `ignored`."""
+    old, new = (trees.flatten(x, ".") for x in (_as_json(read_config(workdir)), _as_json(config)))
+    return "".join(
+        f"\n  {key}: was {old.get(key)!r}, is {new.get(key)!r}"
+        for key in sorted(old.keys() | new.keys())
+        if old.get(key) != new.get(key) and not re.fullmatch(ignored, key)
+    )
+
+
+def stored_config(workdir: epath.Path) -> dict[str, Any]:
+    """Returns its values unchecked, or raises if `workdir` is not a run's."""
+    try:
+        values = json.loads((workdir / "config.json").read_text())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{workdir} is not the workdir of a training run: {error}") from error
+    if not isinstance(values, dict) or "trainer" not in values:
+        raise UserError(f"{workdir} has the config.json of something else. Give another --workdir.")
+    return values
+
+
+def _as_json(config: Any) -> dict[str, Any]:
+    values = json.loads(json.dumps(plain(config), sort_keys=True, default=_describe))
+    if (file := Path(values["trainer"]).expanduser()).is_file() and file.suffix:
+        values["trainer"] = str(file.resolve())  # So that the run opens from any directory.
+    return values
+
+
+def _describe(value: Any) -> Any:
+    return (
+        value.tolist()
+        if hasattr(value, "tolist") and not callable(value)
+        else getattr(value, "__name__", str(value))
+    )
