@@ -5,11 +5,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxmem.config import base_config
-from jaxmem.config.defaults import Number
-from jaxmem.models.layers import dropout
 from jaxmem.trainer import Loss, Mean, Trainer, Variables
 
-KEYS = {"model": {"classes": Number(16, low=1), "dropout": Number(0.0, high=1)}}
+KEYS = {"model": {"classes": 16, "dropout": 0.0}}
 
 
 def get_config():
@@ -32,8 +30,10 @@ def build(config):
 
     def forward(variables, batch, ctx):
         x = batch["image"].reshape(len(batch["image"]), -1) * variables.frozen["gain"]
-        head = variables.params["head"]
-        return dropout(x, config.model.dropout, ctx.keys) @ head["kernel"] + head["bias"]
+        head, kept = variables.params["head"], 1 - config.model.dropout
+        if kept < 1 and ctx.keys is not None:  # Each example's mask comes from its own key.
+            x *= jax.vmap(lambda key: jax.random.bernoulli(key, kept, x.shape[1:]))(ctx.keys) / kept
+        return x @ head["kernel"] + head["bias"]
 
     def loss(variables, logits, batch, ctx):
         target, weight = batch["labels"][:, 0], batch["labels"][:, 1]
