@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from jaxmem import resident
+
 Run = Callable[[], object]
 
 
@@ -76,14 +78,10 @@ def _serve(pipe: Any, make: Callable[..., Mapping[str, Run]], arguments: Sequenc
 
 def with_peak(step: Run) -> dict[str, Run]:
     """Adds a run that returns this process's peak resident bytes during one more `step`."""
-    import ctypes
-    import re
-    from pathlib import Path
 
     def peak() -> int:
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
+        resident.restart()
         step()
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+        return resident.peak()
 
     return {"step": step, "peak": peak}

@@ -1,8 +1,6 @@
 """Runs a few real steps on made-up data, in a process of its own, and reports the peak."""
 
-import ctypes
 import dataclasses
-import gc
 import json
 import logging
 import re
@@ -10,13 +8,12 @@ import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxmem import cli, devices
+from jaxmem import cli, devices, resident
 from jaxmem.config import load_config
 from jaxmem.engine.step import Step
 from jaxmem.errors import UserError
@@ -78,18 +75,6 @@ def _made_up_batch(step: Step) -> Any:
     return jax.block_until_ready(step.put(rows))
 
 
-def _resident(field: str) -> int:
-    """Returns VmRSS, the present size of this process, or VmHWM, its peak."""
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
-
-
-def _release_freed_memory() -> None:
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
 def _run(request: _Request) -> tuple[int, float]:
     on_cpu = request.kind == "cpu"
     local = devices.start(request.count if on_cpu else None)[: request.count]
@@ -106,13 +91,11 @@ def run_steps(step: Step, run: Any) -> tuple[int, float]:
     local, baseline = list(step.mesh.devices), 0
     on_cpu = local[0].platform == "cpu"
     if on_cpu:  # The compilers and their output stay in memory, and are no part of the step.
-        _release_freed_memory()
-        baseline = _resident("VmRSS")
+        baseline = resident.restart()
     state = jax.block_until_ready(jax.tree.map(_made_up, step.state))
     batches = [_made_up_batch(step) for _ in range(1 + step.config.prefetch_to_device)]
     if on_cpu:
-        _release_freed_memory()
-        Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
+        resident.restart()
     rates, seconds = np.zeros(step.optimizer.rate_count, np.float32), []
     for index in range(_STEPS):
         began = time.perf_counter()
@@ -121,7 +104,7 @@ def run_steps(step: Step, run: Any) -> tuple[int, float]:
         )
         seconds.append(time.perf_counter() - began)
     if on_cpu:
-        peak = (_resident("VmHWM") - baseline) // len(local)
+        peak = (resident.peak() - baseline) // len(local)
     else:
         peak = max(device.memory_stats()["peak_bytes_in_use"] for device in local)
     return peak, statistics.median(seconds[1:])
