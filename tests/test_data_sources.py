@@ -15,6 +15,7 @@ from sklearn.datasets import load_digits
 from tensorboardX.record_writer import masked_crc32c
 from tensorflow_datasets.proto import tf_example_pb2
 
+from jaxmem.data import digit_strips
 from jaxmem.data.opening import open_source
 from jaxmem.data.sources import BadRecord, read, record_name
 from jaxmem.errors import UserError
@@ -203,3 +204,10 @@ def test_damaged_tfrecords_are_refused(tmp_path):
     faults = {n: x.reason for n, x in enumerate(read(source, range(6))) if isinstance(x, BadRecord)}
     assert faults == {1: "wrong checksum", 5: "truncated or damaged shard"}
     assert record_name(source, 5) == f"{last}, record 1"
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (3, 5, 3)])
+def test_pillow_reads_the_digits_pngs(shape):
+    pixels = np.random.default_rng(0).integers(256, size=shape)
+    Image.open(io.BytesIO(png := digit_strips.png(pixels))).verify()
+    np.testing.assert_array_equal(Image.open(io.BytesIO(png)), pixels)

@@ -1,13 +1,13 @@
 """A data set that needs no download: three handwritten digits in a row, and their names."""
 
-import io
 import itertools
+import struct
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
-from PIL import Image
 
 from jaxmem.data.registry import Example
 from jaxmem.data.tokenizers import DIGIT_WORDS
@@ -71,7 +71,13 @@ def digit_pools() -> dict[str, list[np.ndarray]]:
 
 
 def png(pixels: np.ndarray) -> bytes:
-    """Encodes for speed, not for size."""
-    file = io.BytesIO()
-    Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG", compress_level=0)
-    return file.getvalue()
+    """Encodes grey or RGB. At this size, Pillow's overhead would be a third of preparing."""
+
+    def chunk(data: bytes) -> bytes:
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    (height, width), colour = pixels.shape[:2], 2 if pixels.ndim == 3 else 0
+    rows = b"".join(b"\0" + row.tobytes() for row in pixels.astype(np.uint8))  # No filter.
+    header = b"IHDR" + struct.pack(">IIBB3x", width, height, 8, colour)
+    chunks = header, b"IDAT" + zlib.compress(rows, 0), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))

@@ -23,6 +23,9 @@ from jaxmem.engine.optim import Optimizer
 from jaxmem.errors import UserError
 from jaxmem.trainer import AXIS, Batch, Clock, Trainer, Variables
 
+_UNOPTIMIZED_INIT_SIZE = 10**7
+"""For fewer weights, a CPU takes longer to optimize `init` than to run it unoptimized."""
+
 
 class TrainState(NamedTuple):
     """Everything that a step reads and replaces."""
@@ -152,7 +155,14 @@ class Step:
             return jax.make_array_from_callback(x.shape, like.sharding, x.__getitem__)
 
         placed = given and jax.tree.map(place, self.state.variables, given)
-        init = jax.jit(complete, donate_argnums=1, out_shardings=shardings(self.state.variables))
+        size = sum(x.size for x in jax.tree.leaves(self.state.variables))
+        brief = self.mesh.devices[0].platform == "cpu" and size < _UNOPTIMIZED_INIT_SIZE
+        init = jax.jit(
+            complete,
+            donate_argnums=1,
+            out_shardings=shardings(self.state.variables),
+            compiler_options={"xla_backend_optimization_level": 0} if brief else None,
+        )
         return init(np.uint32(self.config.seed), placed)
 
     def init(self, given: Variables | None = None) -> TrainState:
