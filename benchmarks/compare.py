@@ -5,6 +5,7 @@ need the extra `oracles`, and `losses` also `pip install --no-deps open_clip_tor
 """
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
@@ -14,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch_peers
 from timing import Run, elsewhere, interleave, ratio, report, with_peak
@@ -59,29 +61,34 @@ def losses(rounds: int) -> None:
                     print(f"=> {kind}, fused over {best}: {ratio(times, 'fused', best)}")
 
 
-def _our_step() -> dict[str, Run]:
+def _our_step(remat: str) -> dict[str, Run]:
     from jaxmem import devices
 
     devices.import_jax()
     import contenders
 
-    return with_peak(contenders.bare_steps(make_step(SIGLIP, PLAIN, 1)))
+    return with_peak(contenders.bare_steps(make_step(SIGLIP, PLAIN | {"memory.remat": remat}, 1)))
 
 
 def step(rounds: int) -> None:
+    """Twice, because both sides map and fault in fresh memory at every step."""
+    for pages, tunables in ("default", ""), ("huge", "glibc.malloc.hugetlb=1"):
+        print(f"With {pages} pages on both sides:")
+        with mock.patch.dict(os.environ, GLIBC_TUNABLES=tunables):
+            _step(rounds)
+
+
+def _step(rounds: int) -> None:
     sizes = dict(
         hidden_size=192, num_hidden_layers=12, intermediate_size=768, num_attention_heads=3
     )
-    with (
-        elsewhere(_our_step, [()]) as ours,
-        elsewhere(torch_peers.siglip_step, [(sizes, 224, PLAIN["input.batch_size"])]) as theirs,
-    ):
-        report(
-            interleave({"jaxmem": ours["step"], "transformers": theirs["step"]}, rounds),
-            "transformers",
-        )
-        peaks: list[Any] = [runs["peak"]() for runs in (ours, theirs)]
-    print(f"Peak resident memory (measured): {peaks[0] >> 20:,} MiB against {peaks[1] >> 20:,} MiB")
+    sides: dict[str, Any] = {f"remat={x}": (_our_step, [(x,)]) for x in ("none", "dots")}
+    sides["transformers"] = torch_peers.siglip_step, [(sizes, 224, PLAIN["input.batch_size"])]
+    with contextlib.ExitStack() as stack:
+        runs: Any = {name: stack.enter_context(elsewhere(*side)) for name, side in sides.items()}
+        report(interleave({name: x["step"] for name, x in runs.items()}, rounds), "transformers")
+        peaks = (f"{name} {x['peak']() >> 20:,} MiB" for name, x in runs.items())
+        print("Peak resident memory (measured):", ", ".join(peaks))
 
 
 def loop(rounds: int) -> None:
