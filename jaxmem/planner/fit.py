@@ -116,7 +116,7 @@ class _Search:
         self.allowance = COMPILES
         if not any(row.fits for row in self.rows.values()):
             self.compile(self.leanest(min(self.sizes, default=0)))
-        fitting = [setting for setting, row in self.rows.items() if row.fits]
+        fitting = [c for c in candidates if c in self.rows and self.rows[c].fits]
         return min(fitting, key=lambda setting: _rounded(flops[setting]), default=None)
 
     def least_sharding(self, best: _Setting) -> _Setting:
