@@ -5,6 +5,7 @@ from support import DIGITS
 
 from jaxmem import two_towers
 from jaxmem.config import load_config, parse_arg, ported
+from jaxmem.config.defaults import schema
 from jaxmem.config.durations import Timescale
 from jaxmem.config.load import override, plain
 from jaxmem.config.rescale import rescale
@@ -202,7 +203,7 @@ def test_overrides_reach_references_and_every_schedule_that_trains(write):
 )
 def test_big_visions_memory_keys_are_mapped(config, memory):
     config = plain(config)
-    ported.translate(config)
+    ported.translate(config, schema("contrastive")[0])
     assert config["memory"] == memory
 
 

@@ -95,6 +95,14 @@ def test_prefers_no_sharding_and_the_largest_micro_batch():
     assert list(answer.settings.values()) == [16, "none", "xla", "replicate"]
 
 
+def test_with_unknown_flops_the_plainest_setting_that_fits_wins():
+    model = Model(2 * 10**7, 1000, 1)  # Holds 1,024 examples with dots, but not without.
+    model.flops = lambda config, target: 0
+    rows = fit.search(model, tiny_config({"input.batch_size": 1024}), Target("h100", 1))
+    (answer,) = [row for row in rows if row.answer]
+    assert list(answer.settings.values()) == [0, "dots", "xla", "replicate"]
+
+
 def test_says_what_is_too_large_and_how_many_devices_would_do():
     rows = fit.search(
         Model(10**6, 5 * 10**6, 1), tiny_config({"input.batch_size": 8192}), Target("h100", 8)

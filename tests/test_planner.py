@@ -266,9 +266,12 @@ def test_a_variant_that_the_trainer_refuses_is_a_row():
     whole, split = sweep.cases(config, [Target("cpu", 1)], ["memory.microbatch=0,2"], None)
     assert whole.error is None
     assert "batch statistics" in split.error
+    even, odd = sweep.cases(tiny_config(), [Target("cpu", 1)], ["model.text.num_heads=2,3"], None)
+    assert even.error is None
+    assert "must divide" in odd.error
 
 
-def test_flops_that_cannot_be_counted_do_not_end_a_search(monkeypatch):
+def test_flops_that_cannot_be_counted_are_zero_to_a_search(monkeypatch):
     def refuse(traced):
         raise UnknownFlops("a kernel")
 

@@ -293,6 +293,10 @@ def test_a_run_with_an_op_of_its_own_config_is_exported(tmp_path, caplog):
     with pytest.raises(UserError, match="do not say how to prepare"):
         jaxmem.load(workdir).embed_images(write_images(tmp_path))
 
-    plain_pp = {"evals.pairs": dict(type="retrieval", pp=step.config.input.pp)}
+    with pytest.raises(UserError, match="does not say how to prepare"):
+        run_export(workdir, "hf", tmp_path / "hf")
+
+    entry = dict(type="retrieval", pp="decode|resize(16)", pp_txt='tokenize(8,"bytes")')
+    plain_pp = {"evals.pairs": entry}
     workdir = save_run(tmp_path / "evaluated", override(own, plain_pp), variables)
     assert jaxmem.load(run_export(workdir, "hf", tmp_path / "hf")).embed_texts("a").shape == (1, 8)

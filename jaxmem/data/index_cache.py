@@ -25,7 +25,7 @@ from jaxmem.errors import UserError
 
 Index = dict[str, np.ndarray]
 
-_FORMAT = 1
+_FORMAT = 2
 """Raise this when the content of any index changes."""
 _COMPRESSED: dict[bytes, Callable[..., Any]] = {
     rb"\x1f\x8b": gzip.open,

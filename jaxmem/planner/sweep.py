@@ -94,9 +94,8 @@ def cases(
         try:
             least = override(variant, free(variant, target))
             memory_settings.check(least, target.count)
-            if least.memory.microbatch:
-                trainer = plugins.trainer_module(least.trainer).build(least)
-                memory_settings.check_trainer(least, trainer, "gpu")  # Any target can plan cudnn.
+            trainer = plugins.trainer_module(least.trainer).build(least)
+            memory_settings.check_trainer(least, trainer, "gpu")  # Any target can plan cudnn.
             found.append(Case(variant, target, settings))
         except UserError as error:
             found.append(Case(variant, target, settings, str(error)))

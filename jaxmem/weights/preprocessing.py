@@ -63,14 +63,20 @@ def for_inference(config: Mapping[str, Any]) -> str:
     Without evaluators it follows `input.pp`, with a resize in the place of a random crop.
     """
     entries = [entry for entry in config["evals"].values() if entry]
-    specs = [entry[key] for entry in entries for key in ("pp_txt", "pp") if entry.get(key)]
-    specs.append(config["input"]["pp"])
-    image, text = _first(specs, "image", "labels"), _first(specs, "labels", "image")
+
+    def specs(*keys: str) -> list[str]:
+        return [*(x[key] for x in entries for key in keys if x.get(key)), config["input"]["pp"]]
+
+    image = _first(specs("pp"), "image", "labels")
+    text = _first(specs("pp_txt", "pp"), "labels", "image")
     return "|".join([*map(_fixed, image), *map(str, text)])
 
 
 def _first(specs: list[str], key: str, other: str) -> list[Call]:
-    """Returns the ops for `key` in the first string that makes it, or none if they cannot serve."""
+    """Returns the ops for `key` in the first string that makes it, or none if they cannot serve.
+
+    A later string is no substitute for one that cannot be read: it may preprocess otherwise.
+    """
     try:
         for spec in specs:
             if (pipeline := pp.parse(spec)).origin(key):

@@ -51,7 +51,9 @@ def image_processor(spec: str, res: tuple[int, int]) -> dict[str, Any]:
     size = dict(height=res[0], width=res[1])
     config: dict[str, Any] = dict(size=size, resample=2, do_center_crop=False)
     ends = np.repeat(np.array([0.0, 255.0]), 3).reshape(2, 1, 3)  # A black pixel and a white one.
-    for call in preprocessing.calls(spec, "image"):
+    if not (calls := preprocessing.calls(spec, "image")):
+        raise UserError("The run does not say how to prepare an image. Use --format npz.")
+    for call in calls:
         if call.name in ("resize", "resize_small"):
             method, first = call.options["method"], next(iter(call.options.values()))
             if method not in _METHODS.values():
