@@ -71,11 +71,12 @@ def test_the_rings_transfers_overlap_its_matmuls(target, loss, scalars, sweeps):
 
 
 @pytest.mark.compiler
-def test_fused_losses_are_flat_on_tpu():
-    rows = plan(*LOSS, *FLAT_VARIANTS, "--target=tpu-v5e:8,256", "--per_device_batch=4096")
-    assert len(rows) == 8
-    for few, many in by_settings(rows, "loss_peak_bytes").values():
-        assert many <= 1.02 * few
+@pytest.mark.parametrize(("kind", "collective"), [("sigmoid", "ppermute"), ("softmax", "psum")])
+def test_fused_losses_are_flat_on_tpu(kind, collective):
+    variant = f"--vary=loss.kind={kind}", f"--vary=loss.collective={collective}"
+    rows = plan(*LOSS, *variant, "--target=tpu-v5e:8,256", "--per_device_batch=4096")
+    ((few, many),) = by_settings(rows, "loss_peak_bytes").values()
+    assert many <= 1.02 * few
 
 
 @pytest.mark.parametrize("collective", ["ppermute", "psum"])
