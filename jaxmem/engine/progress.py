@@ -40,7 +40,8 @@ class Progress:
 
     def report(self, done: int, loss: float) -> dict[str, float]:
         speed = (done - self._since[0]) * self._batch / (time.perf_counter() - self._since[1])
-        self._bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} examples/s", refresh=False)
+        shown = f"{speed:,.0f}" if speed >= 10 else f"{speed:.2g}"
+        self._bar.set_postfix_str(f"loss {loss:.4f}, {shown} examples/s", refresh=False)
         return {"img/sec/core": speed / self._devices}
 
     def close(self) -> None:
