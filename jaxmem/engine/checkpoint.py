@@ -53,8 +53,8 @@ def _over_hosts(sums: dict[str, int]) -> dict[str, int]:
     return {name: sum(column) % 2**32 for name, column in zip(sums, columns, strict=True)}
 
 
-def _verify(path: epath.Path, sums: dict[str, int]) -> None:
-    saved = _notes(path)["checksums"]
+def _verify(notes: dict[str, Any], sums: dict[str, int]) -> None:
+    saved = notes["checksums"]
     if changed := [name for name, total in sums.items() if saved[name] != total]:
         raise ValueError(f"{changed[0]} is not as it was saved")
 
@@ -176,13 +176,13 @@ class Checkpoints:
 
         Returns the size of the training data when the newest was saved, or 0 if unknown.
         """
-        step, found = _newest_good(self._folder, _shapes)
+        notes, found = _newest_good(self._folder, _notes_and_shapes)[1]
         if mismatch := trees.describe_mismatch(trees.flatten(found), _by_name(like)):
             raise UserError(
                 f"The checkpoint in {self._folder} is of another model or optimizer. "
                 f"Use the config that wrote it, or a new --workdir.{mismatch}"
             )
-        return int(_notes(self._folder / str(step)).get("examples", 0))
+        return int(notes.get("examples", 0))
 
     def restore(self, like: TrainState) -> tuple[int, TrainState]:
         """Returns the newest whole state, with the shardings of `like`, and its step.
@@ -200,7 +200,8 @@ class Checkpoints:
                 failures = hosts.everyone(failed)
             if [1] in failures:
                 raise ValueError(f"process {failures.index([1])} cannot read its part")
-            _verify(path, _over_hosts(_checksums(found)))
+            sums = _over_hosts(_checksums(found))  # First, as the others wait in it.
+            _verify(_notes(path), sums)
             return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
 
         step, state = _newest_good(self._folder, read)
@@ -212,9 +213,8 @@ class Checkpoints:
         return step, state
 
 
-def _shapes(path: epath.Path) -> trees.Tree:
-    _notes(path)
-    return dict(ocp.PyTreeCheckpointHandler().metadata(path).tree)
+def _notes_and_shapes(path: epath.Path) -> tuple[dict[str, Any], trees.Tree]:
+    return _notes(path), dict(ocp.PyTreeCheckpointHandler().metadata(path).tree)
 
 
 def read_variables(workdir: epath.Path) -> tuple[int, Variables]:
@@ -223,14 +223,15 @@ def read_variables(workdir: epath.Path) -> tuple[int, Variables]:
         raise UserError(f"{workdir} has no checkpoint. Give the --workdir of a training run.")
 
     def read(path: epath.Path) -> Variables:
-        wanted = {name: tree for name, tree in _shapes(path).items() if name in Variables._fields}
+        notes, shapes = _notes_and_shapes(path)
+        wanted = {name: tree for name, tree in shapes.items() if name in Variables._fields}
         args = ocp.args.PyTreeRestore(
             item=jax.tree.map(lambda _: 0, wanted),
             restore_args=jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), wanted),
             partial_restore=True,
         )
         found = ocp.PyTreeCheckpointHandler().restore(path, args=args)
-        _verify(path, _checksums(trees.flatten(found)))
+        _verify(notes, _checksums(trees.flatten(found)))
         return Variables(*(found.get(name, {}) for name in Variables._fields))
 
     return _newest_good(workdir / "checkpoints", read)
