@@ -75,7 +75,8 @@ class Diffusion:
         self.teacher = UNet(widths, unet.num_heads, unet.groups, compute)
         self.student = self.teacher.clone(size="full" if model.student == "none" else model.student)
         self.schedule = Schedule(**model.noise)
-        spec = Transformer(*tower_keys.sizes(model, "text"), text.activation, 1e-5, compute=compute)
+        text_sizes, epsilon = tower_keys.sizes(model, "text"), tower_keys.EPSILON["clip"]
+        spec = Transformer(*text_sizes, text.activation, epsilon, compute=compute)
         self.text = TextTower(spec, text.vocab_size, "none", clip=True)
         sizes = vae_widths, vae.units, vae.groups, vae.channels, compute
         self.encoder, self.decoder = VaeEncoder(*sizes), VaeDecoder(*sizes)
