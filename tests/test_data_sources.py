@@ -137,14 +137,13 @@ def test_nested_features_keep_their_images_encoded(tmp_path):
                 {"views": {"left": png}, "captions": ["a", "b"], "caption": "", "box": [0.5, 2]},
             )
 
-    example = open_source(dict(name="nested_for_test", data_dir=str(tmp_path), caption_key="none"))[
-        0
-    ]
+    data = dict(name="nested_for_test", data_dir=str(tmp_path))
+    example = open_source({**data, "caption_key": "none"})[0]
     assert example["views"] == {"left": png}
     assert list(example["captions"]) == [b"a", b"b"]
     assert list(example["box"]) == [0.5, 2]
 
-    data = dict(name="nested_for_test", data_dir=str(tmp_path), image_key="views/left")
+    data["image_key"] = "views/left"
     example = open_source({**data, "caption_key": "captions"})[0]
     assert (example["image"], example["caption"]) == (png, ["a", "b"])
     with pytest.raises(UserError, match="Did you mean 'captions'"):
