@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     devices.import_jax()
     from jaxmem.config import load_config
-    from jaxmem.loop.evaluation import evaluate
+    from jaxmem.loop.offline import evaluate
     from jaxmem.runtime import hosts
     from jaxmem.workdir import storage_faults
 

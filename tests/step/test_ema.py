@@ -9,7 +9,7 @@ from support import TOY, tiny_distill
 from jaxmem import export
 from jaxmem.config import load_config
 from jaxmem.errors import UserError
-from jaxmem.loop import evaluation, training
+from jaxmem.loop import offline, training
 from jaxmem.planner.breakdown import resident_parts
 from jaxmem.step import ema
 from jaxmem.step.builder import Step
@@ -48,7 +48,7 @@ def test_evaluators_and_export_take_the_average(tmp_path):
     keys = {"evals": dict(last=plain, mean=plain | {"ema": True})}
     logged, out = train(run := tmp_path / "run", keys).metrics, tmp_path / "mean.npz"
     assert logged["mean/loss"] != pytest.approx(logged["last/loss"], rel=1e-3)
-    again = evaluation.evaluate(load_config(TOY, KEYS | keys), jax.devices()[:2], str(run))
+    again = offline.evaluate(load_config(TOY, KEYS | keys), jax.devices()[:2], str(run))
     assert again.pop("step") == 3
     assert again == pytest.approx({name: logged[name] for name in again}, rel=1e-5)
     assert "mean/loss" in again

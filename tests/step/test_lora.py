@@ -28,7 +28,7 @@ from jaxmem import trees
 from jaxmem.config import load_config
 from jaxmem.config.load import plain
 from jaxmem.errors import UserError
-from jaxmem.loop.evaluation import evaluate
+from jaxmem.loop.offline import evaluate
 from jaxmem.planner.arithmetic import flops
 from jaxmem.planner.cards import load as load_card
 from jaxmem.planner.estimate import Estimate

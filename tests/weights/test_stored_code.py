@@ -14,7 +14,7 @@ from jaxmem.config import load_config
 from jaxmem.config.load import override
 from jaxmem.errors import UserError
 from jaxmem.loop import training
-from jaxmem.loop.evaluation import evaluate
+from jaxmem.loop.offline import evaluate
 from jaxmem.step.builder import Step
 from jaxmem.weights import describe
 from jaxmem.workdir.runs import locate, read_config

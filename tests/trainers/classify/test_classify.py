@@ -30,7 +30,7 @@ from jaxmem.data import register_source
 from jaxmem.errors import UserError
 from jaxmem.evaluators import Model
 from jaxmem.evaluators.registry import build_evaluator
-from jaxmem.loop.evaluation import evaluate
+from jaxmem.loop.offline import evaluate
 from jaxmem.step.builder import Step
 from jaxmem.step.settings import with_data
 from jaxmem.trainer import Context
