@@ -30,7 +30,7 @@ def evaluate(config: ConfigDict, devices: Sequence[Any], path: str | None) -> di
     workdir = locate(path) if path else None
     done, variables = read_variables(workdir) if workdir else (0, None)
     config = with_edition(workdir, config) if workdir else config
-    config = with_data(config, earlier=stored_config(workdir) if workdir else None)
+    config = with_data(config, earlier=stored_config(workdir, done) if workdir else None)
     step = Step(override(config, {"input.batch_size": batch}), devices)
     evaluation = Evaluation(step, workdir, config.input.batch_size)
     if workdir is None or variables is None:
@@ -42,7 +42,8 @@ def evaluate(config: ConfigDict, devices: Sequence[Any], path: str | None) -> di
         if mismatch := trees.describe_mismatch(found, wanted):
             raise UserError(f"The checkpoint in {path} is not of this config's model:{mismatch}")
         compared = r"model\.|input\.pp$" + (r"|lora\.alpha$" if lora.is_wanted(config) else "")
-        if changed := differences(workdir, config, rf"(?!{compared}).*|.*(dropout|_init|_std)"):
+        ignored = rf"(?!{compared}).*|.*(dropout|_init|_std)"
+        if changed := differences(workdir, config, ignored, done):
             raise UserError(f"The run in {path} had other settings. Repeat its overrides:{changed}")
     averaged = evaluation.on_ema if workdir else []
     others = [name for name, x in config.evals.items() if x is not None and name not in averaged]

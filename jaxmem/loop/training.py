@@ -164,6 +164,7 @@ class _Run:
             if self.start:
                 scale, keep_steps = resuming.earlier(self.workdir, self.examples_before)
                 self.checkpoints.keep_multiples(keep_steps)  # Before their config is replaced.
+                self.checkpoints.keep_config()
                 resuming.report_new_length(self.step, scale, self.scale, self.start)
             with reported(f"write in {self.workdir}"):
                 runs.write_config(self.workdir, self.config)

@@ -24,7 +24,7 @@ from jaxmem.step import ema, loss_scale
 from jaxmem.step.state import TrainState
 from jaxmem.trainer import Variables
 from jaxmem.workdir.best import Best
-from jaxmem.workdir.runs import in_bucket
+from jaxmem.workdir.runs import EARLIER_CONFIG, in_bucket, write_atomically
 from jaxmem.workdir.storage_faults import Damaged, brief, is_damage, names_in, reported
 
 FORMAT = 1
@@ -121,6 +121,24 @@ def _newest_good(
     )
 
 
+def _writer() -> ocp.AsyncCheckpointer:
+    """Returns a writer that takes each shard from one replica, straight to ordinary host memory.
+
+    By default Orbax has every replica slice out a part of the shard, which runs a program on
+    arrays that may be offloaded. On a GPU it then copies through XLA's pinned pool, which never
+    shrinks.
+    """
+    arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (jax.Array, arrays), (np.ndarray, ocp.type_handlers.NumpyHandler())
+    )
+    handler = ocp.PyTreeCheckpointHandler(
+        type_handler_registry=registry, enable_pinned_host_transfer=False
+    )
+    options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
+    return ocp.AsyncCheckpointer(handler, async_options=options)
+
+
 # Orbax's policies choose what to keep, but its CheckpointManager is not used. That saves in
 # STEP/default/, which is not format 1, and removes a checkpoint in place, so that a kill leaves
 # half of one under a whole one's name.
@@ -141,8 +159,7 @@ class Checkpoints:
         self._folder, self._keep_steps = workdir / "checkpoints", keep_steps
         multiples = [policies.EveryNSteps(keep_steps)] if keep_steps else []
         self._policy = policies.AnyPreservationPolicy([policies.LatestN(keep_last), *multiples])
-        options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
-        self._writer = ocp.AsyncCheckpointer(ocp.StandardCheckpointHandler(), async_options=options)
+        self._writer = _writer()
         self._writing = 0
         if hosts.leads():
             with reported(f"write in {self._folder}"):
@@ -160,7 +177,7 @@ class Checkpoints:
         arrays, self._writing = by_name(state), step
         notes = dict(format=FORMAT, examples=examples, checksums=_over_hosts(_checksums(arrays)))
         with self._reporting():
-            args = ocp.args.StandardSave(trees.unflatten(arrays))
+            args = ocp.args.PyTreeSave(trees.unflatten(arrays))
             self._writer.save(
                 self._folder / str(step), args=args, force=True, custom_metadata=notes
             )
@@ -197,6 +214,14 @@ class Checkpoints:
             for step in among or _steps(self._folder):
                 if period and not step % period:
                     (self._folder / str(step) / _KEEP).write_text("")
+
+    def keep_config(self) -> None:
+        """Copies config.json into the checkpoints that it describes, before it is replaced."""
+        with reported(f"write in {self._folder}"):
+            text = (self._folder.parent / "config.json").read_text()
+            for step in _steps(self._folder):
+                if EARLIER_CONFIG not in names_in(self._folder / str(step)):
+                    write_atomically(self._folder / str(step) / EARLIER_CONFIG, text)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

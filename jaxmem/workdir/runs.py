@@ -14,6 +14,10 @@ from jaxmem._released import upgraded
 from jaxmem.config.load import override, plain
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins
+from jaxmem.workdir.storage_faults import names_in
+
+EARLIER_CONFIG = "run_config.json"
+"""In a checkpoint from before the latest resume, the config.json under which it was saved."""
 
 
 def absolute(path: str) -> epath.Path:
@@ -52,20 +56,28 @@ def write_config(workdir: epath.Path, config: Any) -> None:
     write_atomically(workdir / "config.json", json.dumps(_as_json(config), indent=2) + "\n")
 
 
-def read_config(workdir: epath.Path, trainer: str | None = None) -> ConfigDict:
+def read_config(
+    workdir: epath.Path, trainer: str | None = None, step: int | None = None
+) -> ConfigDict:
     """Returns the config of the run in `workdir`, with the user's `trainer` if one is given.
 
     It runs no file that only the workdir names. Such a run's values stay as they were stored.
+
+    With a `step`, it is the config under which that checkpoint was saved. Give one wherever
+    weights are read, because a resume may have changed the config since even the newest.
     """
-    values = stored_config(workdir)
+    values = stored_config(workdir, step)
     values["trainer"] = trainer or plugins.vetted(values["trainer"])
     untrusted = values["trainer"].startswith(plugins.UNTRUSTED)
     return ConfigDict(values).lock() if untrusted else override(values, {})
 
 
-def differences(workdir: epath.Path, config: ConfigDict, ignored: str) -> str:
+def differences(
+    workdir: epath.Path, config: ConfigDict, ignored: str, step: int | None = None
+) -> str:
     """Lists the keys in which `config` is not the run's, except those that match `ignored`."""
-    old, new = (trees.flatten(x, ".") for x in (_as_json(read_config(workdir)), _as_json(config)))
+    old = trees.flatten(_as_json(read_config(workdir, step=step)), ".")
+    new = trees.flatten(_as_json(config), ".")
     return "".join(
         f"\n  {key}: was {old.get(key)!r}, is {new.get(key)!r}"
         for key in sorted(old.keys() | new.keys())
@@ -73,10 +85,14 @@ def differences(workdir: epath.Path, config: ConfigDict, ignored: str) -> str:
     )
 
 
-def stored_config(workdir: epath.Path) -> dict[str, Any]:
-    """Returns its values unchecked, or raises if `workdir` is not a run's."""
+def stored_config(workdir: epath.Path, step: int | None = None) -> dict[str, Any]:
+    """Returns the values of `read_config` unchecked, or raises if `workdir` is not a run's."""
+    file = workdir / "config.json"
+    checkpoint = workdir / "checkpoints" / str(step)
+    if step and EARLIER_CONFIG in names_in(checkpoint):
+        file = checkpoint / EARLIER_CONFIG
     try:
-        values = json.loads((workdir / "config.json").read_text(), object_hook=upgraded)
+        values = json.loads(file.read_text(), object_hook=upgraded)
     except (OSError, ValueError) as error:
         raise UserError(f"{workdir} is not the workdir of a training run: {error}") from error
     if not isinstance(values, dict) or not isinstance(values.get("trainer"), str):
