@@ -8,7 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxmem.data.sources import files, splits
+from jaxmem.data import splits
+from jaxmem.data.sources import files
 from jaxmem.data.sources.listing import some, stem
 from jaxmem.data.sources.table import TableSource
 from jaxmem.data.sources.table_file import TableFile

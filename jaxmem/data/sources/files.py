@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, TypeVar
 
-from jaxmem.data import records
+from jaxmem.data import fingerprint, records
 from jaxmem.data.records import BadRecord
 from jaxmem.data.sources import buckets, outages
 from jaxmem.errors import UserError
@@ -27,6 +27,7 @@ IMAGE_SUFFIXES = (
 _STORES = ("gs://", "s3://", "az://", "hf://")
 _SMALLEST_RANGE, _LARGEST_RANGE, _RANGES_AT_ONCE = 2**16, 2**23, 4
 _QUESTIONS_AT_ONCE = 16
+_FILES_SAMPLED, _EXCERPT_BYTES = 16, 2**14
 _LARGEST_DESCRIPTION = 2**30
 _ABOUT_THE_FILE = {
     *(errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.EPERM),
@@ -187,6 +188,19 @@ def read_if_present(path: str) -> bytes | None:
             raise UserError(f"{path} is too large to describe the data. Move it elsewhere.")
         return None if size is None else data
     return None
+
+
+def excerpts(stored: Sequence[File]) -> Iterator[bytes]:
+    """Yields the sizes of all the files, and the start, middle and end of some of them."""
+
+    def pieces(number: int) -> bytes:
+        file = stored[number]
+        last = max(file.size - _EXCERPT_BYTES, 0)
+        return b"".join(file.read(start, _EXCERPT_BYTES) for start in sorted({0, last // 2, last}))
+
+    yield repr([file.size for file in stored]).encode()
+    with ThreadPoolExecutor(_QUESTIONS_AT_ONCE) as pool:
+        yield from pool.map(pieces, fingerprint.evenly(len(stored), _FILES_SAMPLED))
 
 
 def check_size(size: int) -> None:

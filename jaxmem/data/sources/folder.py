@@ -1,11 +1,12 @@
 """A folder of images, with captions beside them or classes as subfolders."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxmem.data import fingerprint
 from jaxmem.data.records import NO_CAPTION, BadRecord, Example
 from jaxmem.data.sources import files, holdout, leftovers
 from jaxmem.data.sources.listing import Listing, some
@@ -66,6 +67,10 @@ class FolderSource:
 
     def image_hashes(self) -> np.ndarray:
         return holdout.hashes(self._names(index)[0] for index in range(len(self)))
+
+    def excerpts(self) -> Iterator[bytes]:
+        yield self._entries
+        yield from fingerprint.sampled_records(self)
 
     def renumber(self, class_names: list[str]) -> None:
         """Numbers the classes by their place in a list that has them all."""

@@ -9,7 +9,8 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxmem.data.sources import annotations, files, leftovers, splits, table
+from jaxmem.data import splits
+from jaxmem.data.sources import annotations, files, leftovers, table
 from jaxmem.data.sources.listing import Listing, outside_of, some, stem
 from jaxmem.data.sources.table import TableSource
 from jaxmem.data.sources.table_file import TableFile

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmem.data import records
+from jaxmem.data import fingerprint, records
 from jaxmem.data.records import BadRecord, Example, Source
 from jaxmem.data.sources.order import Blocks
 
@@ -57,6 +57,10 @@ class Subset:
 
     def record_name(self, index: int) -> str:
         return records.record_name(self._source, int(self._indices[index]))
+
+    def excerpts(self) -> Iterator[bytes]:
+        yield self._bits.tobytes()
+        yield from fingerprint.excerpts(self._source)
 
 
 class ShardedSubset(Subset):

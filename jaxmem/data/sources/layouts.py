@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxmem.data import records
+from jaxmem.data import records, splits
 from jaxmem.data.records import NO_CAPTION, Source
-from jaxmem.data.sources import files, folder_tables, leftovers, mask_folder, splits, table
+from jaxmem.data.sources import files, folder_tables, leftovers, mask_folder, table
 from jaxmem.data.sources.folder import CLASS_CAPTION, SPLIT_NAMES, FolderSource
 from jaxmem.data.sources.listing import Listing, is_parquet, outside_of, some
 from jaxmem.data.sources.shards import ShardSource

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import TypeVar
 
-from jaxmem.data import images
-from jaxmem.data.sources import files, splits
+from jaxmem.data import images, splits
+from jaxmem.data.sources import files
 
 _T = TypeVar("_T")
 _SHARD_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")

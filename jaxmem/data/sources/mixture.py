@@ -1,14 +1,15 @@
 """Several sources as one, written `a::b`."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from jaxmem.data import records
+from jaxmem.data import fingerprint, records
 from jaxmem.data.records import BadRecord, Example, Source
 from jaxmem.data.sources.order import Blocks, Locality, record_at
 from jaxmem.errors import UserError
 
 _WEIGHT_STEPS = 10**9
+_PARTS_SAMPLED = 8
 
 
 class Mixture:
@@ -55,6 +56,11 @@ class Mixture:
     def record_name(self, index: int) -> str:
         part, place = self._locate(index)
         return records.record_name(self._parts[part], place)
+
+    def excerpts(self) -> Iterator[bytes]:
+        yield repr(self._blocks.sizes).encode()
+        for number in fingerprint.evenly(len(self._parts), _PARTS_SAMPLED):
+            yield from fingerprint.excerpts(self._parts[number])
 
     def expect(self, index: int) -> None:
         part, place = self._locate(index)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxmem.data.sources import splits
+from jaxmem.data import splits
 from jaxmem.data.sources.parquet import ParquetSource
 from jaxmem.errors import UserError
 

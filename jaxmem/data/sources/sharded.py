@@ -4,7 +4,7 @@ import abc
 import collections
 import contextlib
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxmem.data.records import BadRecord, Example, attempt
@@ -87,6 +87,12 @@ class Sharded(abc.ABC):
     def record_name(self, index: int) -> str:
         shard, [place] = self._places(self._shard(index), [index])
         return f"{self._files[shard].path}: {self._name(shard, place)}"
+
+    def excerpts(self) -> Iterator[bytes]:
+        # A shard that was not counted may prove damaged, and the run resumes once it is replaced.
+        is_counted = self._slack is None
+        yield repr(self.blocks.sizes).encode()
+        yield from files.excerpts(self._files if is_counted else [self._files[0], self._files[-1]])
 
     def _record_in_epoch(self, seed: int, position: int) -> int:
         return self.blocks.record_at(seed, position)

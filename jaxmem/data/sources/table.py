@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxmem.data.records import BadRecord, Example
+from jaxmem.data import fingerprint
+from jaxmem.data.records import BadRecord, Example, attempt
 from jaxmem.data.sources import files, rows, table_index
 from jaxmem.data.sources.files import File
 from jaxmem.data.sources.index_cache import Index, index_of
@@ -17,6 +18,7 @@ from jaxmem.data.sources.text import Decoder
 from jaxmem.errors import UserError
 
 _DOWNLOADS = 16
+_ROWS_SAMPLED = 4096
 
 
 def open_files(paths: Sequence[str], data: Mapping[str, Any]) -> list[TableFile]:
@@ -85,6 +87,17 @@ class TableSource:
             [index_of(x.text, _hash_images, x.layout, x.path)["hashes"] for x in self.tables]
         )
         return hashes if self._kept is None else hashes[self._kept]
+
+    def excerpts(self) -> Iterator[bytes]:
+        """Rows are far quicker to read than images, so many more of them are sampled."""
+        yield from fingerprint.sampled_records(self)
+        for index in fingerprint.evenly(len(self), _ROWS_SAMPLED):
+            number, place = self._locate(index)
+            image, caption, label = self.tables[number].layout.columns
+            row = attempt(self.tables[number].row, place)
+            if not isinstance(row, BadRecord):
+                name = os.path.basename(rows.image_name(row[image]))
+                yield ascii([name, row.get(caption), row.get(label)]).encode()
 
     def image_paths(self) -> Iterator[str]:
         """Yields the image of each row, kept or not, as a normalised path from the root."""

@@ -119,6 +119,9 @@ class TfRecordSource(TfdsSource):
     def expect(self, index: int) -> None:
         self._records.expect(index)
 
+    def excerpts(self) -> Iterator[bytes]:
+        return self._records.excerpts()
+
     def record_at(self, seed: int, position: int) -> int:
         return self.blocks.record_at(seed, position)
 

@@ -2,7 +2,7 @@
 
 import array
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import google_crc32c
@@ -48,6 +48,9 @@ class TfRecords:
 
     def expect(self, index: int) -> None:
         self._spool.expect(self.locate(index)[0])
+
+    def excerpts(self) -> Iterator[bytes]:
+        return files.excerpts(self._files)
 
     def locate(self, index: int) -> tuple[File, int]:
         shard, place = self.blocks.locate(index)

@@ -1,0 +1,326 @@
+"""Decides which examples are for training, which are held out, and which are for testing.
+
+Sources only report the names that they find, of files, folders and cells. What a name means, which
+of them `data.split` takes, and whether an evaluation scores training data is all settled here.
+"""
+
+import collections
+import fnmatch
+import glob
+import itertools
+import logging
+import math
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import braceexpand
+
+from jaxmem.config.defaults import DATA_KEYS, default_values
+from jaxmem.errors import UserError
+
+Data = Mapping[str, Any]
+"""A config's `data` entry."""
+
+HELDOUT = "heldout"
+"""The split that `data.holdout` sets aside."""
+
+_KINDS = {
+    **dict.fromkeys(("train", "training", "restval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_WORD = re.compile(rf"(?<![a-z])({'|'.join(_KINDS)})(?=(set|data|images)?(?![a-z]))")
+_SLICE = re.compile(r"(.+)\[(-?[\d_.]+%?)?:(-?[\d_.]+%?)?\]")
+_NOMINAL_SIZE = 10**12
+"""Slices in one unit can be compared without knowing the true size of their split."""
+_NAMES_COMPARED = 100_000
+
+
+def kind(name: str) -> str:
+    """Returns "train", "validation" or "test" for a name like `captions_val2017`, else ""."""
+    word = _WORD.search(name.lower())
+    return _KINDS[word[1]] if word else ""
+
+
+def among(folders: Collection[str]) -> list[str]:
+    """Returns the folders that are splits. A class such as `train` or `test_tube` is none."""
+    alike = collections.defaultdict(list)
+    for name in sorted(filter(kind, folders)):
+        alike[re.sub(r"[\W\d_]", "", _WORD.sub("", name.lower(), count=1))].append(name)
+    if len(alike[""]) == len(folders):
+        return alike[""]
+    found = max(alike.values(), key=len)
+    return found if len(set(map(kind, found))) > 1 and 2 * len(found) >= len(folders) else []
+
+
+def matching(names: Iterable[str], split: str) -> list[str]:
+    """Returns the names that `split` means. `val` means `valid` too, and `val2017` only that."""
+    split = split.lower()
+    if split in _KINDS and split != "restval":
+        return [name for name in names if kind(name) == _KINDS[split]]
+    word = re.compile(rf"(?<![a-z\d]){re.escape(split)}(?![a-z\d])")
+    return [name for name in names if word.search(name.lower())]
+
+
+def choose(names: Collection[str], split: str, where: str) -> list[str]:
+    """Like `matching`, but never empty. Data with one split gives that in place of "train"."""
+    if found := matching(names, split):
+        return found
+    listing = ", ".join(list(names)[:20])
+    if split != "train" or len(set(map(kind, names))) > 1:
+        raise UserError(
+            f"{where} has no split {split!r}. It has {listing}. Choose one with data.split."
+        )
+    logging.getLogger(__name__).warning("%s has no training split, so %s is read.", where, listing)
+    return list(names)
+
+
+def one(names: Collection[str], split: str, where: str) -> str:
+    """Like `choose`, where there must be no doubt."""
+    found = choose(names, split, where)
+    if len(found := [name for name in found if name.lower() == split.lower()] or found) > 1:
+        raise UserError(
+            f"{where}: the split {split!r} could be {' or '.join(found[:20])}. Give more of its "
+            "name as data.split, or its whole path as data.path."
+        )
+    return found[0]
+
+
+def with_defaults(data: Data) -> dict[str, Any]:
+    """Returns a `data` entry with every key set. Empty values count as unset."""
+    defaults = default_values(DATA_KEYS) | {"holdout_from": "train"}
+    return {**data, **{key: value for key, value in defaults.items() if not data.get(key)}}
+
+
+def for_evaluator(train_data: Data, eval_data: Data) -> dict[str, Any]:
+    """Completes an evaluator's `data`. With no `name` or `path`, it is a split of the run's data.
+
+    Its held-out share then comes from the split that the run trains on, whatever that is called.
+    """
+    if eval_data.get("name") or eval_data.get("path"):
+        return dict(eval_data)
+    train = with_defaults(train_data)
+    if train["holdout"] and train["edition"] > 2 and train["split"] not in ("train", HELDOUT):
+        return {**train_data, "holdout_from": train["split"], **eval_data}
+    return {**train_data, **eval_data}
+
+
+def is_divided(data: Data, *, training: bool) -> bool:
+    """Whether `data.holdout` takes its share from the split that is asked for.
+
+    An evaluator inherits the share from the run, and still scores a test split whole.
+    """
+    split = data["split"]
+    if not data["holdout"]:
+        return False
+    if split == HELDOUT or split.startswith("train"):
+        return True
+    if data["edition"] < 3:
+        return False
+    return training or split == data["holdout_from"] or kind(split) == "train"
+
+
+def leak(train_data: Data, eval_data: Data) -> str | None:
+    """Says why an evaluation would by mistake score examples that a run trained on, if it would.
+
+    It compares names and settings, and reads no example. To ask for the training split is no
+    mistake.
+
+    Args:
+        train_data: The run's `input.data`, with the `edition` that it trained with.
+        eval_data: An evaluator's `data`, as it is written or as `for_evaluator` completes it.
+
+    Returns:
+        The cause and the remedy, or None.
+    """
+    train = with_defaults(train_data)
+    scored = with_defaults(for_evaluator(train_data, eval_data))
+    if not _is_same_data(train, scored):
+        return None
+    if scored["split"] == HELDOUT and train["split"] != HELDOUT:
+        return _heldout_leak(train, scored)
+    if train["path"]:
+        return _file_leak(train, scored)
+    return _slice_leak(train["split"], scored["split"])
+
+
+def _heldout_leak(train: Data, scored: Data) -> str | None:
+    share, wanted = train["holdout"], scored["holdout"]
+    if not wanted or _are_apart(train, scored["holdout_from"]):
+        return None
+    if not is_divided(train, training=True):
+        cause = f"with split={train['split']}" if share else "with holdout=0"
+        return (
+            f"The run trained {cause} and held nothing out, so it has seen the split 'heldout'. "
+            "Evaluate on other data, or train in a new workdir with input.data.holdout set."
+        )
+    if wanted > share:
+        return (
+            f"The run held out a share of {share}, so it has trained on some of what "
+            f"holdout={wanted} sets aside. Evaluate with holdout={share}."
+        )
+    for key in ("edition", "image_key"):
+        if train[key] != scored[key]:
+            return (
+                f"The run chose its held-out images with {key}={train[key]!r}, and "
+                f"{key}={scored[key]!r} may choose some that it trained on. Evaluate with the "
+                f"run's {key}."
+            )
+    own, others = _patterns(train), _patterns(scored)
+    if own[: len(others)] != others and any(map(os.path.exists, own)):
+        return (
+            f"The run chose its held-out images from {train['path']}, and {scored['path']} may "
+            "give some that it trained on. Evaluate with the run's path."
+        )
+    return None
+
+
+def _are_apart(train: Data, split: str) -> bool:
+    """Whether the run's split and another of the same data have no example in common."""
+    if not train["path"]:
+        return not any(a.overlaps(b) for a in _slices(train["split"]) for b in _slices(split))
+    kinds = {kind(train["split"]), kind(split)}
+    if len(kinds) == 1 or "" in kinds:
+        return False
+    return "train" not in kinds or all(map(_has_training_split, _patterns(train)))
+
+
+def _file_leak(train: Data, scored: Data) -> str | None:
+    """Finds test files that the run took in among others, or in place of a training split."""
+    own, others = _patterns(train), _patterns(scored)
+    remedy = "Evaluate on other data, or train in a new workdir without it."
+    if own == others:
+        is_test = kind(scored["split"]) in ("validation", "test")
+        if is_test and train["split"] == "train" and _took_everything(train, scored):
+            return (
+                f"The run trained on all of {train['path']}, with its split "
+                f"{scored['split']!r}. {remedy}"
+            )
+        return None
+    for pattern, other in itertools.product(own, others):
+        if kind(os.path.basename(other)) not in ("validation", "test") or own == [other]:
+            continue
+        is_named = any(_names(name, other) for name in _expanded(pattern))
+        is_swept_up = train["edition"] < 3 and _covers(pattern, other) and "*" in pattern
+        if (is_named or is_swept_up) and not other.endswith(".parquet"):
+            return f"The run trained on {train['path']}, which takes in {other}. {remedy}"
+    return None
+
+
+def _names(name: str, other: str) -> bool:
+    """Whether a path or pattern asks for the test files of `other` by their name."""
+    is_marked = kind(os.path.basename(name)) == kind(os.path.basename(other))
+    return is_marked and (_covers(name, other) or fnmatch.fnmatchcase(name, other))
+
+
+def _took_everything(train: Data, scored: Data) -> bool:
+    """Whether an earlier edition read the test split too, as it knew fewer marks of splits."""
+    if train["edition"] > 2:
+        return False
+    patterns = _patterns(train)
+    if not any(map(_has_training_split, patterns)):
+        return True
+    unmarked = re.compile(r"\.(tar|tgz|csv|tsv|jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
+    return scored["edition"] > 2 and any(map(unmarked.search, patterns))
+
+
+def _has_training_split(pattern: str) -> bool:
+    """Whether `train` means a split of its own there, as far as names on a local disk tell."""
+    if not os.path.isdir(pattern):
+        return kind(os.path.basename(pattern)) in ("", "train")
+    below = (glob.iglob(depth, root_dir=pattern) for depth in ("*", "*/*", "*/*/*"))
+    kinds = set()
+    for name in itertools.islice(itertools.chain(*below), _NAMES_COMPARED):
+        kinds.add(kind(name))
+        if "train" in kinds:
+            return True
+    return kinds <= {""}
+
+
+class _Slice(NamedTuple):
+    """A part of a TFDS split, such as `train[:90%]`. The `units` of its ends are "%" or ""."""
+
+    split: str
+    start: float = 0
+    stop: float = math.inf
+    units: frozenset[str] = frozenset()
+
+    def overlaps(self, other: "_Slice") -> bool:
+        """False also where only the size of the split could tell."""
+        if self.split != other.split and "all" not in (self.split, other.split):
+            return False
+        is_comparable = len(self.units | other.units) < 2
+        return is_comparable and max(self.start, other.start) < min(self.stop, other.stop)
+
+
+def _slices(split: str) -> list[_Slice]:
+    def place(end: str) -> float:
+        number = float(end.rstrip("%").replace("_", ""))
+        number *= _NOMINAL_SIZE / 100 if end.endswith("%") else 1
+        return number + _NOMINAL_SIZE if number < 0 else number
+
+    slices = []
+    for part in split.replace(" ", "").split("+"):
+        match = _SLICE.fullmatch(part)
+        if not match:
+            slices.append(_Slice(part))
+            continue
+        name, start, stop = match.groups()
+        units = frozenset("%" if end.endswith("%") else "" for end in (start, stop) if end)
+        slices.append(_Slice(name, place(start or "0"), place(stop) if stop else math.inf, units))
+    return slices
+
+
+def _slice_leak(trained: str, scored: str) -> str | None:
+    """A sample of the training data, as in big_vision's `train[:2%]`, is asked for outright."""
+    own = _slices(trained)
+    for a, b in itertools.product(own, _slices(scored)):
+        if trained == scored or not a.overlaps(b):
+            continue
+        is_whole_or_head = b.start in (0, a.start) and (b.start == a.start or b.stop == math.inf)
+        is_inside = a.start <= b.start and b.stop <= a.stop and b.stop < _NOMINAL_SIZE
+        is_test = kind(b.split) in ("validation", "test") and {x.split for x in own} != {b.split}
+        if is_test or not (is_whole_or_head or is_inside):
+            return (
+                f"The run trained on the split {trained!r}, which overlaps {scored!r}. Evaluate "
+                "on a part that it left out, or train in a new workdir without that part."
+            )
+    return None
+
+
+def _is_same_data(train: Data, scored: Data) -> bool:
+    if not (train["path"] and scored["path"]):
+        names = {data["name"].partition(":")[0] for data in (train, scored)}
+        return not (train["path"] or scored["path"]) and len(names) == 1
+    for own, other in itertools.product(_patterns(train), _patterns(scored)):
+        is_gone = "://" not in own and not glob.glob(_expanded(own)[0])
+        has_moved = is_gone and os.path.basename(own) == os.path.basename(other)
+        if has_moved or _covers(own, other) or _covers(other, own):
+            return True
+    return False
+
+
+def _patterns(data: Data) -> list[str]:
+    """Returns the parts of `data.path`, each spelled in one way."""
+    parts = (x.strip().removeprefix("file://") for x in os.fspath(data["path"]).split("::") if x)
+    return [x.rstrip("/") if "://" in x else os.path.realpath(os.path.expanduser(x)) for x in parts]
+
+
+def _expanded(pattern: str) -> list[str]:
+    try:
+        return list(itertools.islice(braceexpand.braceexpand(pattern), _NAMES_COMPARED))
+    except ValueError:  # The braces are a part of the name.
+        return [pattern]
+
+
+def _covers(pattern: str, other: str) -> bool:
+    """Whether a path or pattern takes in the first or last file of another."""
+    others = _expanded(other)
+    for name, path in itertools.product(_expanded(pattern), {others[0], others[-1]}):
+        if path == name or path.startswith(f"{name}/"):
+            return True
+        if "*" in name and fnmatch.fnmatchcase(path, name):
+            return True
+    return False
