@@ -32,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     devices.start(fake_devices=1)  # A run in progress keeps its accelerator.
     step = export(args.workdir, args.format, args.out, args.trainer, args.step, args.ema)
-    print(f"Wrote {'the average at ' * args.ema}step {step:,} of {args.workdir} to {args.out}")
+    what = "the average at step" if args.ema else "step"
+    print(f"Wrote {what} {step:,} of {args.workdir} to {args.out}")
     return 0
 
 

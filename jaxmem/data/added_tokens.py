@@ -1,6 +1,5 @@
 """Tokens that were added to a Hugging Face tokenizer, found in a text as `transformers` does."""
 
-import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -39,12 +38,7 @@ def read(repo: Repo, config: Mapping[str, Any]) -> Added:
 
 
 def _older_list(repo: Repo) -> dict[str, Any]:
-    try:
-        file = repo.find("added_tokens.json")
-    except UserError as error:  # Few have one, so a cached tokenizer must work without the hub.
-        logging.getLogger(__name__).warning("Going on without added_tokens.json. %s", error)
-        return {}
-    return repo.json("added_tokens.json") if file else {}
+    return repo.json("added_tokens.json") if repo.find_optional("added_tokens.json") else {}
 
 
 def _from_entry(entry: Mapping[str, Any]) -> AddedToken:

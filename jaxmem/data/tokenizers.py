@@ -5,12 +5,15 @@ import json
 import string
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxmem.data import added_tokens
 from jaxmem.data.added_tokens import Added, AddedToken
 from jaxmem.errors import UserError, unknown
 from jaxmem.runtime.hub import Repo
+
+if TYPE_CHECKING:
+    import tokenizers
 
 DIGIT_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 RELEASED = {  # big_vision's names for plain SentencePiece models.
@@ -88,6 +91,8 @@ def load_tokenizer(model: str) -> Tokenizer:
 
 
 def _from_repo(repo: Repo) -> Tokenizer:
+    if not repo.find("tokenizer_config.json"):
+        repo = repo.with_any("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")
     config = repo.json("tokenizer_config.json") if repo.find("tokenizer_config.json") else {}
     kind, added = str(config.get("tokenizer_class")), added_tokens.read(repo, config)
     if kind == "SiglipTokenizer":
@@ -222,6 +227,11 @@ def _clip(vocab: Path, merges: Path, config: Mapping[str, Any], added: Added) ->
     return _wrap(model, config, added, vocab)
 
 
+def lowers_by_itself(model: "tokenizers.Tokenizer") -> bool:
+    """Whether a pipeline of the `tokenizers` library lower-cases every text, as CLIP's does."""
+    return model.normalizer is not None and "a" in model.normalizer.normalize_str("A")
+
+
 def _wrap(model: Any, config: Mapping[str, Any], added: Added, path: Path) -> Tokenizer:
     import tokenizers
 
@@ -251,5 +261,7 @@ def _wrap(model: Any, config: Mapping[str, Any], added: Added, path: Path) -> To
     def encode(text: str) -> list[int]:
         return start + model.encode(text, add_special_tokens=False).ids
 
-    size, lower_case = model.get_vocab_size(), added_tokens.lowering(found.values())
+    # Python lower-cases a final Σ otherwise than the library, so it is left to one that can.
+    lower_case = str if lowers_by_itself(model) else added_tokens.lowering(found.values())
+    size = model.get_vocab_size()
     return Tokenizer(encode, eos, size, pad, backend=model, added=found, lower_case=lower_case)

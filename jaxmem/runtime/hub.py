@@ -1,6 +1,8 @@
 """Files in the Hugging Face layout, from a local folder or from the hub."""
 
+import functools
 import json
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +12,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from jaxmem.errors import UserError
+from jaxmem.runtime import adapters
 
 _WORD = r"\w[\w.-]*"
 _ID = re.compile(
@@ -20,6 +23,8 @@ _STATUS = {
     403: "Access is refused, by the model's terms or by a proxy. Ask for access, or give a folder.",
     404: "There is no such model or revision. Check the name.",
 }
+_ADAPTER_CONFIG = "adapter_config.json"
+_OTHER_LAYOUTS = {"open_clip_config.json": "open_clip", "modules.json": "sentence-transformers"}
 
 
 class Repo:
@@ -29,6 +34,7 @@ class Repo:
     revisions than `refs/KIND/NAME`, a slash is written `%2F`.
 
     Files are downloaded one by one when asked for, and never again once they are in the cache.
+    A PEFT adapter, alone or beside weights, stands for its base model with the adapter merged in.
 
     Attributes:
         source: The id, or the folder's absolute path.
@@ -57,11 +63,45 @@ class Repo:
         path = Path(self.source, name)
         return path if path.is_file() else None
 
+    def find_optional(self, name: str) -> Path | None:
+        """Like `find`, for a file that few models have: a cached one works without the hub."""
+        return _download_optional(self.source, name) if self._id else self.find(name)
+
     def file(self, name: str) -> Path:
         """Returns the local path of a file that must exist."""
-        if path := self.find(name):
+        path = self.find(name)
+        if path:
             return path
-        raise UserError(f"{self.source} has no {name}. Give a model as save_pretrained writes it.")
+        base = self.base()
+        if base and name == "config.json":
+            return base.file(name)
+        remedy = "Give a model as save_pretrained writes it."
+        for marker, library in _OTHER_LAYOUTS.items():
+            if name == "config.json" and self.find_optional(marker):
+                raise UserError(f"{self.source} is in {library}'s layout, not read here. {remedy}")
+        raise UserError(f"{self.source} has no {name}. {remedy}")
+
+    def base(self) -> "Repo | None":
+        """Returns the model that a PEFT adapter here names as its base, if there is an adapter."""
+        if not self.find_optional(_ADAPTER_CONFIG):
+            return None
+        name = str(self.json(_ADAPTER_CONFIG).get("base_model_name_or_path") or "")
+        try:
+            base = Repo(name)
+        except UserError as error:
+            raise UserError(
+                f"{self.source} holds a PEFT adapter, and its base model is missing: {error} "
+                f"Correct base_model_name_or_path in {_ADAPTER_CONFIG}."
+            ) from None
+        if base.find_optional(_ADAPTER_CONFIG) and not base.find("config.json"):
+            raise UserError(f"The base of the PEFT adapter {self.source} is no whole model: {name}")
+        return base
+
+    def with_any(self, *names: str) -> "Repo":
+        """Returns itself if it has one of these files. For an adapter without, it is the base."""
+        if any(self.find_optional(name) for name in names):
+            return self
+        return self.base() or self
 
     def json(self, name: str = "config.json") -> dict[str, Any]:
         """Returns the object in a JSON file."""
@@ -75,6 +115,21 @@ class Repo:
 
     def tensors(self, stem: str = "model") -> dict[str, np.ndarray]:
         """Returns the arrays of `STEM.safetensors`, or of the shards that its index names."""
+        if stem != "model" or not self.find_optional(_ADAPTER_CONFIG):
+            return self._stored_tensors(stem)
+        config = self.json(_ADAPTER_CONFIG)
+        adapters.check(config, self.source)
+        # As in `transformers`, only a local folder's own weights outrank those of the named base.
+        is_whole = not self._id and any(Path(self.source).glob("model*.safetensors"))
+        base = self if is_whole else self.base()
+        assert base
+        adapter = self._stored_tensors("adapter_model")
+        return adapters.merge(base._stored_tensors(stem), adapter, config, self.source)
+
+    def _stored_tensors(self, stem: str) -> dict[str, np.ndarray]:
+        if stem == "model" and self.find("config.json"):
+            named = self.json().get("transformers_weights") or ""
+            stem = re.sub(r"\.safetensors(\.index\.json)?$", "", Path(named).name) or stem
         if whole := self.find(f"{stem}.safetensors"):
             return _read_tensors(whole)
         if not self.find(index := f"{stem}.safetensors.index.json"):
@@ -157,6 +212,15 @@ def _download(repo_id: str, name: str, revision: str) -> Path | None:
         raise UserError(
             f"{source} is not a local folder, and its {name} cannot be downloaded: {_cause(error)}"
         ) from error
+
+
+@functools.cache
+def _download_optional(source: str, name: str) -> Path | None:
+    try:
+        return Repo(source).find(name)
+    except UserError as error:
+        logging.getLogger(__name__).warning("Going on without %s. %s", name, error)
+        return None
 
 
 def _cause(error: BaseException) -> str:

@@ -4,7 +4,6 @@ import json
 import logging
 import shutil
 import sys
-import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ import tqdm
 from jaxmem.data.loader.batching import describe
 from jaxmem.data.records import BadRecord, Example, Source, attempt, read, record_name
 from jaxmem.errors import UserError
+from jaxmem.weights import drafts
 from jaxmem.weights.inference import Model, Tower
 
 _THREADS = 4
@@ -36,10 +36,9 @@ def write(model: Model, source: Source, out: Path, batch_size: int) -> int:
     except UserError as reason:
         logging.getLogger(__name__).info("Embedding only the images. %s", reason)
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
         # Beside the target, so that a rename is all that is left to do.
-        with tempfile.TemporaryDirectory(".tmp", ".", out.parent) as scratch:
-            spool = _Spool(Path(scratch))
+        with drafts.scratch(out.parent) as scratch:
+            spool = _Spool(scratch)
             for batch in _batches(source, towers, batch_size):
                 spool.add(batch, towers, batch_size)
             if not spool.rows:

@@ -1,27 +1,22 @@
 """Exports a run. Nothing at the destination changes until all of the export is written."""
 
+import contextlib
+import json
 import tempfile
 from pathlib import Path
 
 from etils import epath
+from ml_collections import ConfigDict
 
 from jaxmem.config.load import plain
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins
 from jaxmem.step import lora
-from jaxmem.weights import npz, saved
+from jaxmem.trainer import Variables
+from jaxmem.weights import drafts, npz, publishing, saved
 from jaxmem.workdir.best import Best
 from jaxmem.workdir.checkpoint import read_variables, saved_steps
-from jaxmem.workdir.runs import absolute, locate, read_config
-
-_MODEL_FILES = (
-    "added_tokens.json",
-    "model.safetensors.index.json",
-    "processor_config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-)
-"""Left by an earlier model in the same folder, these would be read in place of the new files."""
+from jaxmem.workdir.runs import absolute, in_bucket, locate, read_config
 
 
 def export(
@@ -33,35 +28,54 @@ def export(
     For "hf", the trainer's file defines `export_hf(config, variables, folder)`. It gets NumPy
     variables and an empty local folder. A trainer that is not shipped must be named in `trainer`.
     """
-    workdir, target, local = locate(path), absolute(out), "://" not in out
-    config, export_hf = read_config(workdir, trainer), None
-    if form == "hf":
-        export_hf = getattr(plugins.trainer_module(config.trainer), "export_hf", None)
-        if not export_hf:
-            raise UserError(f"The trainer {config.trainer} defines no export_hf. Use --format npz.")
-    step = _chosen(workdir, which, config.get("keep_best", "")) if which else 0
+    workdir, target = locate(path), absolute(out)
+    newest = read_config(workdir, trainer)
+    if form == "hf" and "export_hf" not in vars(plugins.trainer_module(newest.trainer)):
+        raise UserError(f"The trainer {newest.trainer} defines no export_hf. Use --format npz.")
+    step = _chosen(workdir, which, newest.get("keep_best", "")) if which else 0
     try:
         _check_target(target, form)
         step, variables = read_variables(workdir, step, ema)
+        config = read_config(workdir, trainer, step)
         variables = lora.merged(variables, plain(config))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # Beside the target, so that a rename is all that is left to do.
-        with tempfile.TemporaryDirectory(".tmp", ".", target.parent if local else None) as scratch:
-            draft = Path(scratch, "draft")
-            if export_hf:
-                draft.mkdir()
-                export_hf(config, variables, draft)
+        with drafts.scratch(_drafting_place(target)) as scratch:
+            draft = scratch / "draft"
+            if form == "hf":
+                _write_hf(config, variables, _logged_near(workdir, step), draft)
             else:
                 npz.write(draft, variables, saved.describe_run(plain(config)))
-            stale = [
-                name for name in _MODEL_FILES if draft.is_dir() and not (draft / name).exists()
-            ]
-            _move(draft, target, local)
-            for name in stale:
-                (target / name).unlink(missing_ok=True)
+            with drafts.uninterrupted():
+                publishing.publish(draft, target)
     except (OSError, ImportError) as error:
         raise UserError(f"Cannot write {out}: {error}") from error
     return step
+
+
+def _drafting_place(target: epath.Path) -> Path:
+    """Returns a folder on the target's file system, so that renaming is all that is left to do."""
+    if in_bucket(target):
+        return Path(tempfile.gettempdir())
+    return Path(target if target.is_dir() else target.parent)
+
+
+def _write_hf(
+    config: ConfigDict, variables: Variables, logged: list[dict[str, float]], draft: Path
+) -> None:
+    hooks = vars(plugins.trainer_module(config.trainer))
+    if "before_export_hf" in hooks:
+        variables = hooks["before_export_hf"](config, variables, logged)
+    draft.mkdir()
+    hooks["export_hf"](config, variables, draft)
+    publishing.follow_umask(draft)
+
+
+def _logged_near(workdir: epath.Path, step: int) -> list[dict[str, float]]:
+    """Returns the lines of metrics.jsonl, from the nearest to `step` to the farthest."""
+    path, lines = workdir / "metrics.jsonl", []
+    for text in path.read_text().splitlines() if path.exists() else ():
+        with contextlib.suppress(json.JSONDecodeError):  # Cut short by a kill.
+            lines.append(json.loads(text))
+    return sorted(lines, key=lambda line: abs(line["step"] - step))
 
 
 def _chosen(workdir: epath.Path, which: str, keep_best: str) -> int:
@@ -87,15 +101,3 @@ def _check_target(target: epath.Path, form: str) -> None:
             raise UserError(f"--out {target} is a file, but --format hf writes a folder.")
         if (target / "checkpoints").exists():
             raise UserError(f"--out {target} is a workdir, with its own config.json. Give another.")
-
-
-def _move(draft: Path, target: epath.Path, local: bool) -> None:
-    """Replaces files of the same name, and leaves all others."""
-    if draft.is_dir():
-        target.mkdir(exist_ok=True)
-        for child in draft.iterdir():
-            _move(child, target / child.name, local)
-    elif local:
-        draft.replace(target)
-    else:
-        epath.Path(draft).copy(target, overwrite=True)

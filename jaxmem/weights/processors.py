@@ -1,50 +1,137 @@
 """Between `pp` strings and Hugging Face's image processors."""
 
+import itertools
 import logging
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxmem.errors import UserError, unknown
+from jaxmem.errors import UserError
 from jaxmem.runtime.hub import Repo
 from jaxmem.weights import saved_pp
 
 _METHODS = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
+_FILES = ("preprocessor_config.json", "processor_config.json")
+
+# A processor's file may leave out whatever is the default of its class.
+_STEPS = dict(do_resize=True, do_rescale=True, rescale_factor=1 / 255, do_normalize=True)
+_SQUASH = dict(size=224, crop_size=224, do_center_crop=False, image_mean=0.5, image_std=0.5)
+_CLIP = dict(
+    size={"shortest_edge": 224},
+    crop_size=224,
+    do_center_crop=True,
+    resample=3,
+    image_mean=[0.48145466, 0.4578275, 0.40821073],
+    image_std=[0.26862954, 0.26130258, 0.27577711],
+)
+_CLASSES: dict[str, dict[str, Any]] = {
+    "Beit": _SQUASH | dict(resample=3),
+    "Bit": _CLIP,
+    "CLIP": _CLIP,
+    "DeiT": _SQUASH | dict(resample=3, size=256, do_center_crop=True),
+    "Siglip": _SQUASH | dict(resample=3),
+    "ViT": _SQUASH | dict(resample=2),
+}
+_CLASS_OF_MODEL = dict(clip="CLIP", dinov2="Bit", ijepa="ViT", siglip="Siglip", vit="ViT")
+_KNOWN_SWITCHES = {*_STEPS, "do_center_crop", "do_convert_rgb", "do_reduce_labels"}
 
 
 def image_pp(repo: Repo, *, crops: bool = False, resample: int = 3) -> str:
-    """Returns the ops of a model's image processor.
+    """Returns the ops of a model's image processor, or refuses one that has steps of its own.
 
     Args:
         repo: The model.
-        crops: Whether its kind of processor, as CLIP's, crops the centre unless told otherwise.
-        resample: Pillow's number for how it resizes unless told otherwise.
+        crops: Whether a processor of an unknown class crops the centre unless told otherwise.
+        resample: Pillow's number for how such a processor resizes unless told otherwise.
     """
-    if repo.find("preprocessor_config.json") or not repo.find("processor_config.json"):
-        config = repo.json("preprocessor_config.json")
-    else:
-        config = repo.json("processor_config.json").get("image_processor", {})
-    if (resample := config.get("resample", resample)) not in _METHODS:
-        raise unknown(f"resample in the image processor of {repo.source}:", resample, _METHODS)
-    how, size = f"method={_METHODS[resample]!r},antialias=True", config.get("size", 224)
+    stored = _stored_settings(repo.with_any(*_FILES))
+    name = _class_name(stored, repo)
+    defaults = _CLASSES.get(name, dict(do_center_crop=crops, crop_size=224, resample=resample))
+    config = _STEPS | defaults | stored
+    if config.get("use_square_size") and defaults is _CLIP:
+        config["size"] = dict(height=224, width=224)
+    _check_settings(config, f"The {name}ImageProcessor of {repo.source}")
+
     ops = ["decode"]
-    if config.get("do_resize", True):
-        if isinstance(size, dict) and "shortest_edge" in size:
+    if config["do_resize"]:
+        size = config["size"]
+        how = f"method={_METHODS[config['resample']]!r},antialias=True"
+        if isinstance(size, int) and defaults["do_center_crop"] and name != "DeiT":
+            size = {"shortest_edge": size}
+        if isinstance(size, dict) and size.get("shortest_edge"):
             ops.append(f"resize_small({size['shortest_edge']},{how})")
         else:
-            op = "resize_small" if crops and isinstance(size, int) else "resize"
-            ops.append(f"{op}({_sides(size)},{how})")
-    if config.get("do_center_crop", crops):
-        ops.append(f"central_crop({_sides(config.get('crop_size', 224))})")
-    scale = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
+            ops.append(f"resize({_sides(size)},{how})")
+    if config["do_center_crop"]:
+        ops.append(f"central_crop({_sides(config['crop_size'])})")
+    scale = config["rescale_factor"] if config["do_rescale"] else 1
     ops.append(f"value_range(0,{255 * scale:.9g})")
-    if config.get("do_normalize", True):
-        ops.append(f"normalize({config.get('image_mean', 0.5)},{config.get('image_std', 0.5)})")
+    if config["do_normalize"]:
+        ops.append(f"normalize({config['image_mean']},{config['image_std']})")
     return "|".join(ops)
 
 
-def _sides(size: Any) -> Any:
+def _stored_settings(repo: Repo) -> dict[str, Any]:
+    """As in `transformers`, the newer file wins if it holds an image processor."""
+    settings = None
+    if repo.find_optional("processor_config.json"):
+        settings = repo.json("processor_config.json").get("image_processor")
+    if settings is None:
+        settings = repo.json("preprocessor_config.json")
+    # A null switches a step off. Elsewhere it stands for the default.
+    return {key: x for key, x in settings.items() if x is not None or key.startswith("do_")}
+
+
+def _class_name(stored: Mapping[str, Any], repo: Repo) -> str:
+    """Returns the start of the name of the processor's class, such as "CLIP"."""
+    name = stored.get("image_processor_type") or stored.get("feature_extractor_type")
+    if not name:
+        model = repo.json()
+        family = str(model.get("model_type")).partition("_")[0]
+        name = model.get("image_processor_type") or _CLASS_OF_MODEL.get(family, "")
+    return re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", name)
+
+
+def _check_settings(config: Mapping[str, Any], processor: str) -> None:
+    remedy = "Save a CLIP, SigLIP or ViT image processor with the model."
+    needed = ["size"] if config["do_resize"] else []
+    if config["do_normalize"]:
+        needed += ["image_mean", "image_std"]
+    missing = [key for key in needed if key not in config]
+    if missing:
+        raise UserError(f"{processor} does not give its {', '.join(missing)}. {remedy}")
+
+    switches = {key for key, value in config.items() if key.startswith("do_") and value}
+    unusual = sorted(switches - _KNOWN_SWITCHES)
+    unusual += [key for key in ("crop_pct", "max_num_patches", "size_divisor") if config.get(key)]
+    if config["do_resize"] and isinstance(config["size"], dict):
+        sides = sorted(key for key, value in config["size"].items() if value)
+        if sides not in (["shortest_edge"], ["height", "width"]):
+            unusual.append(f"size={config['size']}")
+    if unusual:
+        raise UserError(f"{processor} has {', '.join(unusual)}, which jaxmem lacks. {remedy}")
+    if config["resample"] not in _METHODS:
+        raise UserError(
+            f"{processor} has resample={config['resample']}, which jaxmem lacks. "
+            f"It has {', '.join(f'{number} ({name})' for number, name in _METHODS.items())}."
+        )
+
+
+def _sides(size: int | list[int] | dict[str, int]) -> int | list[int] | tuple[int, int]:
     return (size["height"], size["width"]) if isinstance(size, dict) else size
+
+
+def _resizing_first(calls: list[saved_pp.Call], res: tuple[int, int]) -> list[saved_pp.Call]:
+    """Rewrites `central_crop|resize(n)` in the order that a processor has, with the same view."""
+    for i, (crop, resize) in enumerate(itertools.pairwise(calls)):
+        is_pair = (crop.name, resize.name) == ("central_crop", "resize")
+        if is_pair and crop.options["crop_size"] is None and res[0] == res[1]:
+            how = f"{resize.options['method']!r},{resize.options['antialias']}"
+            pair = saved_pp.calls(f"resize_small({res[0]},{how})|central_crop({res[0]})", "image")
+            return [*calls[:i], *pair, *calls[i + 2 :]]
+    return calls
 
 
 def image_processor(spec: str, res: tuple[int, int]) -> dict[str, Any]:
@@ -54,7 +141,7 @@ def image_processor(spec: str, res: tuple[int, int]) -> dict[str, Any]:
     ends = np.repeat(np.array([0.0, 255.0]), 3).reshape(2, 1, 3)  # A black pixel and a white one.
     if not (calls := saved_pp.calls(spec, "image")):
         raise UserError("The run does not say how to prepare an image. Use --format npz.")
-    for call in calls:
+    for call in _resizing_first(calls, res):
         if call.name in ("resize", "resize_small"):
             method, first = call.options["method"], next(iter(call.options.values()))
             if method not in _METHODS.values():

@@ -34,9 +34,15 @@ def kind(source: str) -> Literal["npz", "workdir", "hf"]:
 
 
 def run_config(source: str) -> dict[str, Any]:
-    """Returns the config values that a workdir or a .npz records, if any. It runs no code."""
+    """Returns the config values of a .npz, if any, or of a workdir's newest checkpoint.
+
+    It runs no code.
+    """
     if kind(source) != "npz":
-        return plain(read_config(locate(source)))
+        from jaxmem.workdir.checkpoint import saved_steps  # Orbax takes seconds to import.
+
+        workdir = locate(source)
+        return plain(read_config(workdir, step=max(saved_steps(workdir), default=None)))
     recorded = npz.description(source)
     return recorded | {key: plugins.vetted(recorded[key]) for key in recorded.keys() & {"trainer"}}
 
@@ -74,7 +80,9 @@ def read_run(source: str, like: Variables | None = None) -> Variables:
     if kind(source) == "npz":
         saved = npz.read(source)
     else:
-        saved = lora.merged(read_variables(locate(source))[1], stored_config(locate(source)))
+        workdir = locate(source)
+        step, variables = read_variables(workdir)
+        saved = lora.merged(variables, stored_config(workdir, step))
     if like is None:
         return saved
     pairs = zip(like, saved, strict=True)

@@ -1,4 +1,4 @@
-"""The preprocessing that belongs with a run's weights: that of evaluation, with nothing random."""
+"""The preprocessing that belongs with a run's weights: that of training, with nothing random."""
 
 import inspect
 import logging
@@ -21,6 +21,19 @@ _DROPPED = (
     "setdefault",
     "flatten",
     "onehot",
+)
+_RESIZES = ("resize", "resize_small", "resize_long")
+_FRAMING = ("decode", "central_crop", *_RESIZES, *_CROPS)
+"""Ops that choose which pixels a model sees, but not what their values mean."""
+_DETERMINISTIC = (
+    "central_crop",
+    "decode",
+    "grayscale",
+    "lower",
+    "reshape",
+    "squeeze_last_dim",
+    "tokenize",
+    *_RESIZES,
 )
 
 
@@ -58,39 +71,104 @@ def calls(spec: str, key: str) -> list[Call]:
 
 
 def inference_pp(config: Mapping[str, Any]) -> str:
-    """Returns a `pp` string from "image" and "caption", after the first evaluator that has one.
+    """Returns a `pp` string from "image" and "caption": `input.pp` without its augmentation.
 
-    Without evaluators it follows `input.pp`, with a resize in the place of a random crop.
+    Where that leaves it open, as a random crop does, the evaluators decide, whatever their names.
+    Without them, a resize takes the place of a random crop.
     """
-    entries = [entry for entry in config["evals"].values() if entry]
-
-    def specs(*keys: str) -> list[str]:
-        return [*(x[key] for x in entries for key in keys if x.get(key)), config["input"]["pp"]]
-
-    image = _first(specs("pp"), "image", "labels")
-    text = _first(specs("pp_txt", "pp"), "labels", "image")
-    return "|".join([*map(_fixed, image), *map(str, text)])
+    image = _chosen(config, "image", ["pp"])
+    text = _chosen(config, "labels", ["pp_txt", "pp"])
+    return "|".join(spec for spec in (image, text) if spec)
 
 
-def _first(specs: list[str], key: str, other: str) -> list[Call]:
-    """Returns the ops for `key` in the first string that makes it, or none if they cannot serve.
-
-    A later string is no substitute for one that cannot be read: it may preprocess otherwise.
-    """
+def _chosen(config: Mapping[str, Any], key: str, options: list[str]) -> str:
+    """Returns the ops that make `key`. An evaluator has them in the first of these `options`."""
+    faults = []
     try:
-        for spec in specs:
-            if (pipeline := pp.parse(spec)).origin(key):
-                if pipeline.only(key).origin(other):
-                    raise UserError(f"An op on whole examples ties it to {other!r}.")
-                return calls(spec, key)
+        trained = _making([config["input"]["pp"]], key)
     except UserError as error:  # Also an op that only the run's config file registers.
+        trained = []
+        faults.append(error)
+    if _is_settled(trained, key):
+        return _joined(trained)
+
+    votes: list[tuple[str, bool]] = []
+    for entry in filter(None, config["evals"].values()):
+        try:
+            evaluated = _making([entry[name] for name in options if entry.get(name)], key)
+        except UserError as error:
+            faults.append(error)
+            continue
+        if evaluated and _agrees(evaluated, trained):
+            votes.append((_joined(evaluated), _reads_training_source(entry, config)))
+    if votes:
+        return _winner(votes, _joined(trained))
+    if faults:  # Another string is no substitute for one that cannot be read.
         logging.getLogger(__name__).warning(
             "The weights will not say how to make %r. %s If your trainer registers it, give "
             "--trainer PATH.",
             key,
-            error,
+            faults[0],
         )
+        return ""
+    return _joined(trained)
+
+
+def _making(specs: list[str], key: str) -> list[Call]:
+    """Returns the ops for `key` in the first string that makes it."""
+    other = "labels" if key == "image" else "image"
+    for spec in specs:
+        pipeline = pp.parse(spec)
+        if pipeline.origin(key):
+            if pipeline.only(key).origin(other):
+                raise UserError(f"An op on whole examples ties it to {other!r}.")
+            return calls(spec, key)
     return []
+
+
+def _is_settled(trained: list[Call], key: str) -> bool:
+    """Whether these ops take any input, and are known to draw nothing at random."""
+    names = {call.name for call in trained if not call.definition.scales}
+    sizing = _RESIZES if key == "image" else ("tokenize",)
+    return names.issubset(_DETERMINISTIC) and not names.isdisjoint(sizing)
+
+
+def _agrees(evaluated: list[Call], trained: list[Call]) -> bool:
+    """Whether an evaluator scales as training does, and adds no op, as a test in grey would."""
+    if not trained:
+        return True
+    if any(call.name in _CROPS for call in evaluated):
+        return False
+    added = {call.name for call in evaluated} - {call.name for call in trained}
+    return added.issubset(_FRAMING) and _scaling(evaluated) == _scaling(trained)
+
+
+def _scaling(ops: list[Call]) -> list[tuple[str, dict[str, Any]]]:
+    return [(call.name, call.options) for call in ops if call.definition.scales]
+
+
+def _reads_training_source(entry: Mapping[str, Any], config: Mapping[str, Any]) -> bool:
+    """Whether an evaluator's data is any split of the source that the run trains on."""
+    own, training = entry.get("data") or {}, config["input"].get("data") or {}
+    return all(own[key] == training.get(key) for key in ("name", "path") if own.get(key))
+
+
+def _winner(votes: list[tuple[str, bool]], trained: str) -> str:
+    """Returns the string that most evaluators of the training source use, or else most of all.
+
+    A tie goes to training's own string, and then to the one with the fewest ops.
+    """
+
+    def rank(spec: str) -> tuple[int, int, bool, int, str]:
+        at_home = votes.count((spec, True))
+        abroad = votes.count((spec, False))
+        return at_home, abroad, spec == trained, -spec.count("|"), spec
+
+    return max((spec for spec, _ in votes), key=rank)
+
+
+def _joined(ops: list[Call]) -> str:
+    return "|".join(filter(None, map(_fixed, ops)))
 
 
 def _fixed(call: Call) -> str:

@@ -6,10 +6,19 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from jaxmem.data.tokenizers import DIGIT_WORDS, RELEASED, Tokenizer, load_tokenizer
+from jaxmem.data.tokenizers import (
+    DIGIT_WORDS,
+    RELEASED,
+    Tokenizer,
+    load_tokenizer,
+    lowers_by_itself,
+)
 from jaxmem.errors import UserError
 from jaxmem.runtime import hub
 from jaxmem.weights import saved_pp
+
+_FINAL_SIGMA = r"(?<=\p{Cased}\p{Case_Ignorable}*)Σ(?!\p{Case_Ignorable}*\p{Cased})"
+"""Python lower-cases a Σ that ends a word to ς. The library's `Lowercase` has no such rule."""
 
 
 def write_tokenizer(pp: str, folder: Path) -> dict[str, Any]:
@@ -28,9 +37,13 @@ def write_tokenizer(pp: str, folder: Path) -> dict[str, Any]:
     settings = tokenizer.settings
     if settings.get("tokenizer_class") == "SiglipTokenizer":
         (folder / "spiece.model").write_bytes(tokenizer.backend.serialized_model_proto())
-        settings = {**settings, "pad_token": _piece(tokenizer, pad)}
+        # With this list, even an empty one, `transformers` looks for added tokens in no other file.
+        settings = {"added_tokens_decoder": {}, **settings, "pad_token": _piece(tokenizer, pad)}
     else:
-        settings = _write_json(options["model"], lower, pad, folder)
+        model = _pipeline(options["model"])
+        if "lower" in calls or (lower and not lowers_by_itself(model)):
+            _lower_first(model)
+        settings = _write_json(model, tokenizer, pad, folder)
     # The towers attend to padding, so the tokenizer must not offer a mask.
     ours = dict(model_input_names=["input_ids"], padding_side="right", do_lower_case=lower)
     ours["model_max_length"] = options["max_len"]
@@ -43,21 +56,29 @@ def _piece(tokenizer: Tokenizer, number: int) -> str:
     return added["content"] if added else tokenizer.backend.id_to_piece(number)
 
 
-def _write_json(name: str, lower: bool, pad: int, folder: Path) -> dict[str, Any]:
+def _lower_first(model: tokenizers.Tokenizer) -> None:
+    """Makes the pipeline start by doing what `str.lower` does."""
+    steps = [normalizers.Replace(tokenizers.Regex(_FINAL_SIGMA), "ς"), normalizers.Lowercase()]
+    if model.normalizer is not None:
+        steps.append(model.normalizer)
+    model.normalizer = normalizers.Sequence(steps)
+
+
+def _write_json(
+    model: tokenizers.Tokenizer, tokenizer: Tokenizer, pad: int, folder: Path
+) -> dict[str, Any]:
     """Writes tokenizer.json, and returns the settings that go with it.
 
     They name the generic class, since the others rebuild the pipeline and drop the lower-casing.
     """
-    model, tokenizer = _pipeline(name), load_tokenizer(name)
-    if lower:
-        steps = [] if model.normalizer is None else [model.normalizer]
-        model.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
     *start, end = frame = [*tokenizer.encode(""), tokenizer.eos_id]
     model.post_processor = processors.TemplateProcessing(
         [*map(model.id_to_token, start), "$A", model.id_to_token(end)],
         special_tokens=[(model.id_to_token(i), i) for i in frame],
     )
     (folder / "tokenizer.json").write_text(model.to_str(), encoding="utf-8")
+    if isinstance(model.model, models.BPE) and model.model.end_of_word_suffix == "</w>":
+        model.model.save(str(folder))  # vocab.json and merges.txt, for `CLIPTokenizer` by name.
     return dict(
         tokenizer_class="PreTrainedTokenizerFast",
         eos_token=model.id_to_token(end),

@@ -65,8 +65,9 @@ def test_an_exported_tokenizer_gives_the_same_ids(kind, spiece, tmp_path):
     (out := tmp_path / "out").mkdir()
     write_tokenizer(f"tokenize(8,{name!r},pad_value=0)", out)
     theirs, ours = tokenizers.Tokenizer.from_file(str(out / "tokenizer.json")), load_tokenizer(name)
-    for text in ["Four  two"] if kind == "digits" else TEXTS:
-        assert theirs.encode(text).ids == [*ours.encode(text.lower()), ours.eos_id]
+    for text in ["Four  two"] if kind == "digits" else [*TEXTS, "ΟΔΟΣ Σ ΣΑΣ. Α'Σ ΑΣ'Α 1Σ"]:
+        lowered = text if kind == "clip" else text.lower()  # CLIP's has a way of its own.
+        assert theirs.encode(text).ids == [*ours.encode(lowered), ours.eos_id]
         assert tokenize(text, out / "tokenizer.json") == tokenize(text, name, "8,pad_value=0")
 
 

@@ -69,7 +69,7 @@ def _class_names(config: Mapping[str, Any]) -> list[str]:
 def describe(source: str) -> dict[str, Any]:
     """Returns the config values of the model, of its classes and of its processor."""
     form, model = _model_of(repo := Repo(source))
-    pp = image_pp(repo, resample=2 if form == "vit" else 3)
+    pp = image_pp(repo)
     if form == "dinov2":  # It takes any size, and its processor's is not that of its positions.
         del model["res"]
     classes = _class_names(config := repo.json())

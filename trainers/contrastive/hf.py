@@ -10,6 +10,9 @@ from jaxmem.errors import UserError
 from jaxmem.weights import Repo, hf_towers, image_pp, names
 from jaxmem.weights.names import Link
 
+TRAINED_LENGTH = "trained_length"
+"""In an export's `text_config`, the run's `max_len` where it has more positions than that."""
+
 
 def model_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `config.model`, from a config.json."""
@@ -27,6 +30,7 @@ def model_of(config: Mapping[str, Any]) -> dict[str, Any]:
         "image": hf_towers.tower_keys(form, "image", image),
         "text": hf_towers.tower_keys(form, "text", text),
     }
+    model["text"]["max_len"] = text.get(TRAINED_LENGTH) or model["text"]["max_len"]
     if form == "clip":
         return model | {"out_dim": config.get("projection_dim", 512), "temperature_max": 100.0}
     return model | {"out_dim": (None, text.get("projection_size") or model["text"]["width"])}
@@ -43,8 +47,14 @@ def describe(source: str) -> dict[str, Any]:
             f"CLIP's text is pooled at the highest token id, but {repo.source} has tokens after "
             f"its end token, {tokenizer.eos_id}. Give a model without added tokens."
         )
+    for key in ("padding_side", "truncation_side"):
+        if tokenizer.settings.get(key) == "left":
+            raise UserError(
+                f"The tokenizer of {repo.source} has {key}=left, but jaxmem pads and cuts a text "
+                "at its end. If the model was trained so, correct its tokenizer_config.json."
+            )
     text = f"tokenize({model['text']['max_len']},{repo.source!r},lower={tokenizer.lower})"
-    pp = f"{image_pp(repo, crops=clip)}|{text}"
+    pp = f"{image_pp(repo)}|{text}"
     loss = dict(kind="softmax" if clip else "sigmoid")
     return dict(model=model, loss=loss, input=dict(pp=pp))
 

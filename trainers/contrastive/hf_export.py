@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from ml_collections import ConfigDict
 
 from jaxmem import model_keys, trees
@@ -22,7 +21,7 @@ from jaxmem.weights import (
     write_tokenizer,
 )
 
-from . import hf, two_towers
+from . import hf, model_init, text_positions, two_towers
 
 _log = logging.getLogger(__name__)
 
@@ -42,6 +41,12 @@ def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
 
     image = hf_towers.tower_config(model["image"], hf_towers.IMAGE_KEYS, clip)
     text = hf_towers.tower_config(model["text"], hf_towers.TEXT_KEYS, clip) | special_ids
+    earlier = model_init.starting_text_positions(plain(config)["model_init"])
+    positions = text_positions.for_pipeline(arrays["txt/pos_embedding"], earlier, clip)
+    if positions.shape[1] > model["text"]["max_len"]:
+        arrays["txt/pos_embedding"] = positions
+        text["max_position_embeddings"] = positions.shape[1]
+        text[hf.TRAINED_LENGTH] = model["text"]["max_len"]
     settings = dict(model_type=model["form"], architectures=[f"{name}Model"], torch_dtype="float32")
     if clip:
         for section in (settings, image, text):
@@ -51,7 +56,6 @@ def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
             _log.warning("CLIPModel has no logit bias, so b is left out. No ranking changes.")
     else:
         text["projection_size"] = model["out_dim"]
-        arrays.setdefault("b", np.zeros(1, np.float32))
     write_json(folder / "config.json", settings | dict(vision_config=image, text_config=text))
     write_tensors(folder / "model.safetensors", names.write(hf.links(model), arrays))
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
@@ -28,6 +29,7 @@ from . import hf, two_towers
 
 _log = logging.getLogger(__name__)
 _PARTS = {"image": "img", "text": "txt", "t": "t", "b": "b", "img": "img", "txt": "txt"}
+_Init = str | Mapping[str, str | None] | None
 
 
 class _Saved(NamedTuple):
@@ -61,6 +63,33 @@ def load(model: ConfigDict, variables: Variables, init: Any) -> Variables:
             if saved.model and part in ("img", "txt"):
                 _check_conventions(part, model, saved.model, source)
     return variables._replace(params=params)
+
+
+def starting_bias(init: _Init) -> float | None:
+    """Returns the `b` of the weights that a finished run started from, if they have one."""
+    found = _starting_part(init, "b").get("b")
+    return None if found is None else float(found[0])
+
+
+def starting_text_positions(init: _Init) -> np.ndarray | None:
+    """Returns all text positions of the Hugging Face model that a run started from, if it did."""
+    return _starting_part(init, "txt", only="hf").get("txt/pos_embedding")
+
+
+def _starting_part(init: _Init, part: str, only: str = "") -> names.Arrays:
+    """An export does without weights that are gone. `only` is the one kind of source to read."""
+    if isinstance(init, Mapping):
+        init = next((x for key, x in init.items() if x and _PARTS.get(key) == part), None)
+    if not init:
+        return {}
+    source, subtree = _split(init)
+    try:
+        if only and kind(source) != only:
+            return {}
+        return _select(_read(source).arrays, part, subtree, False, source)
+    except UserError as error:
+        _log.info("Going on without the weights that the run started from. %s", error)
+        return {}
 
 
 def _split(spec: str) -> tuple[str, str]:
@@ -114,7 +143,9 @@ def _fit_positions(arrays: names.Arrays, model: ConfigDict, saved: ConfigDict | 
     if (x := arrays.get("txt/pos_embedding")) is not None and x.ndim == 3 and x.shape[1] > length:
         _log.info("Keeping %d of the text's %d position embeddings.", length, x.shape[1])
         pools_last = two_towers.towers(model, Compute())[1].pool_type == "last"
-        last = -1 if pools_last else length - 1  # A tower that pools there keeps that position.
+        last = length - 1
+        if pools_last:  # It keeps the position at which it was trained to pool.
+            last = max(last, saved.text.max_len - 1) if saved else -1
         arrays["txt/pos_embedding"] = x[:, [*range(length - 1), last]]
 
 

@@ -222,10 +222,12 @@ def test_a_failed_export_changes_nothing(saved, tmp_path, monkeypatch):
 
 
 def test_an_export_leaves_no_file_of_an_earlier_model_that_would_win(saved, tmp_path):
-    for name in "processor_config.json", "README.md":
+    for name in "processor_config.json", "adapter_config.json", "README.md":
         (tmp_path / name).write_text("old")
     run_export(saved[1]["workdir"], "hf", tmp_path)
-    assert not (tmp_path / "processor_config.json").exists()
+    for name in "processor_config.json", "adapter_config.json":
+        assert not (tmp_path / name).exists()
+        assert (tmp_path / f"{name}.old").read_text() == "old"
     assert (tmp_path / "README.md").read_text() == "old"
 
 

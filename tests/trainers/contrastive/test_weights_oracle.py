@@ -45,14 +45,14 @@ def reference(source, paths, texts, **padding):
     return torch.cat([out.image_embeds, out.text_embeds]).numpy(), out.logits_per_image.numpy()
 
 
-def check(model, paths, expected):
+def check(model, paths, expected, bias=0):
     embeddings, logits = expected
     images, texts = model.embed_images(paths), model.embed_texts(TEXTS)
     cosines = np.sum(np.concatenate([images, texts]).astype(float) * embeddings, axis=1)
     print(f"largest 1 - cosine: {np.abs(1 - cosines).max():.1e}")
     assert cosines.min() > 0.9999
     params = model.variables.params
-    ours = np.exp(params["t"]) * (images @ texts.T) + params.get("b", 0)
+    ours = np.exp(params["t"]) * (images @ texts.T) + params.get("b", bias)
     np.testing.assert_allclose(ours, logits, atol=2e-3)
 
 
@@ -136,10 +136,12 @@ def test_clip_text_alone(clip, tmp_path):
 @pytest.mark.parametrize("form", ["siglip", "clip"])
 def test_a_model_trained_here_loads_there(form, tmp_path):
     overrides = {"model.form": form, "loss.kind": "softmax"}
-    workdir, _ = random_run(tmp_path / "run", overrides)
+    workdir, variables = random_run(tmp_path / "run", overrides)
     export(workdir, "hf", out := str(tmp_path / "out"))
     paths = write_images(tmp_path)
-    check(jaxmem.load(workdir), paths, reference(out, paths, TEXTS))
+    # With no log and no model_init, the bias is the one that makes no pair likely.
+    bias = -np.exp(variables.params["t"]) if form == "siglip" else 0
+    check(jaxmem.load(workdir), paths, reference(out, paths, TEXTS), bias)
 
 
 @pytest.mark.parametrize("name", ["c4_en", "gemma"])
