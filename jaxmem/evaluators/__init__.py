@@ -2,6 +2,7 @@
 
 from jaxmem.evaluators import fewshot, loss, probe  # noqa: F401  They register.
 from jaxmem.evaluators.base import Evaluator, Model, Options
+from jaxmem.evaluators.class_matching import match_classes
 from jaxmem.evaluators.feed import Feed, from_host, to_host
 from jaxmem.evaluators.labels import open_labelled
 from jaxmem.evaluators.pictures import write_grid
@@ -15,6 +16,7 @@ __all__ = [
     "Options",
     "check_evaluator",
     "from_host",
+    "match_classes",
     "open_labelled",
     "register_evaluator",
     "to_host",

@@ -1,23 +1,24 @@
 """One pass over a whole source, in padded batches. Each host reads only its devices' rows."""
 
+import copy
 import functools
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxmem.data.loader.batching import load_batch
+from jaxmem.data.loader.batching import describe, load_batch
 from jaxmem.data.loader.screening import usable_records
 from jaxmem.data.pp import Pipeline
-from jaxmem.data.records import Source, read
+from jaxmem.data.records import BadRecord, Example, Source, read
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Model
 from jaxmem.runtime import hosts
 from jaxmem.trainer import AXIS, Batch
+
+_READ_AT_ONCE = 64
 
 
 class Feed:
@@ -27,6 +28,8 @@ class Feed:
     With `screen_pp`, so are those that `pipeline` finds bad.
     All batches have one size, which the devices divide. Rows from `count` on are padding: they
     repeat the last example, and the caller leaves them out of its metrics.
+
+    Results are gathered on the host, so the devices hold one batch however large the source is.
 
     Attributes:
         count: The number of examples.
@@ -59,34 +62,48 @@ class Feed:
         self, start: int, complete: Callable[[Batch, list[int]], Batch] = lambda batch, _: batch
     ) -> Batch:
         """Returns the batch from example `start` on. `complete` gets a host's rows and places."""
-        rows = hosts.own_rows(list(self._mesh.devices), self.batch_size)
-        places = [min(start + row, self.count - 1) for row in rows]
-        local = complete(self._load(places), places)
-        return jax.make_array_from_process_local_data(NamedSharding(self._mesh, P(AXIS)), local)
+        places = self._own_places(start)
+        return self._shard(complete(self._load(places), places))
 
-    def embed(self, model: Model, fn_name: str) -> jax.Array:
-        """Returns the model's output for every row, padding included, sharded over devices."""
-        return self._join([model.predict(fn_name, batch, self.finish) for batch in self])
+    def embed(self, model: Model, fn_name: str) -> np.ndarray:
+        """Returns the model's output for every example, without padding, on every host."""
+        parts = []
+        local = self._load(self._own_places(0))
+        for end in range(self.batch_size, self.count + self.batch_size, self.batch_size):
+            output = model.predict(fn_name, self._shard(local), self.finish)
+            if end < self.count:
+                local = self._load(self._own_places(end))  # The devices work meanwhile.
+            parts.append(to_host(output, self._mesh).copy())  # A view would keep their buffer.
+        return np.concatenate(parts)[: self.count]
 
     def collect(self, key: str) -> np.ndarray:
         """Returns a small entry of every example, without padding, on every host."""
-        return to_host(self._join([batch[key] for batch in self]), self._mesh)[: self.count]
+        parts = [to_host(batch[key], self._mesh).copy() for batch in self]
+        return np.concatenate(parts)[: self.count]
 
-    def identities(self, key: str) -> np.ndarray:
-        """Returns, for each example, the first one whose raw entry `key` has the same bytes."""
-        first: dict[bytes, int] = {}
-        ids: list[int] = []
-        for start in range(0, self.count, 256):
-            for example in read(self._source, self._records[start : start + 256].tolist()):
-                raw = example.get(key) if isinstance(example, dict) else None
-                digest = (
-                    hashlib.sha256(raw).digest() if isinstance(raw, bytes) else b"%d" % len(ids)
-                )
-                ids.append(first.setdefault(digest, len(ids)))
-        return np.array(ids)
+    def examples(self) -> Iterator[Example]:
+        """Yields every example as it is stored, before preprocessing, on every host."""
+        for start in range(0, self.count, _READ_AT_ONCE):
+            indices = self._records[start : start + _READ_AT_ONCE].tolist()
+            for index, example in zip(indices, read(self._source, indices), strict=True):
+                if isinstance(example, BadRecord):
+                    fault = describe(self._source, index, example)
+                    raise UserError(f"Cannot use {fault}. Repair or remove it.")
+                yield example
 
-    def _join(self, batches: list[jax.Array]) -> jax.Array:
-        return _concatenate(self._mesh, P(AXIS))(batches)
+    def take(self, places: Sequence[int]) -> "Feed":
+        """Returns a feed of only the examples at these places, in batches of the same size."""
+        other = copy.copy(self)
+        other._records = self._records[list(places)]
+        other.count = len(places)
+        return other
+
+    def _own_places(self, start: int) -> list[int]:
+        rows = hosts.own_rows(list(self._mesh.devices), self.batch_size)
+        return [min(start + row, self.count - 1) for row in rows]
+
+    def _shard(self, local: Batch) -> Batch:
+        return jax.make_array_from_process_local_data(NamedSharding(self._mesh, P(AXIS)), local)
 
     def _load(self, rows: list[int]) -> Batch:
         indices = self._records[rows].tolist()
@@ -108,11 +125,13 @@ def from_host(batch: Batch, mesh: Mesh) -> Batch:
     }
 
 
-def to_host(array: jax.Array, mesh: Mesh) -> np.ndarray:
+def to_host(array: jax.Array | np.ndarray, mesh: Mesh) -> np.ndarray:
     """Returns all of a sharded array, on every host."""
-    return np.asarray(_concatenate(mesh, P())([array]))
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        array = _replicator(mesh)(array)
+    return np.asarray(array)
 
 
 @functools.cache
-def _concatenate(mesh: Mesh, spec: P) -> Callable[[list[jax.Array]], jax.Array]:
-    return jax.jit(jnp.concatenate, out_shardings=NamedSharding(mesh, spec))
+def _replicator(mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(lambda array: array, out_shardings=NamedSharding(mesh, P()))

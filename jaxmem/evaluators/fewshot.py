@@ -9,10 +9,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxmem.config import Number, checked, limits, size
-from jaxmem.data import open_source, parse_pp
+from jaxmem.data import parse_pp
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Evaluator, Model, Options
-from jaxmem.evaluators.feed import Feed, to_host
+from jaxmem.evaluators.labels import open_fit_and_test
 from jaxmem.evaluators.registry import register
 
 _BIAS_FEATURE = 100.0
@@ -74,33 +74,38 @@ def accuracy(
     return float(np.mean(classes[ridge.predict(test).reshape(len(test), -1).argmax(1)] == labels))
 
 
+def _draw(labels: np.ndarray, shots: int, seed: int) -> np.ndarray:
+    """Returns the places of `shots` examples of each class, the same that big_vision draws."""
+    rng = np.random.default_rng(seed)
+    members = [rng.permutation(np.flatnonzero(labels == label)) for label in np.unique(labels)]
+    return np.concatenate([places[:shots] for places in members])
+
+
 @register("fewshot_lsr", options=FewShotOptions, needs=["image"])
 def build(name: str, options: FewShotOptions, config: Mapping[str, Any], mesh: Mesh) -> Evaluator:
     """Returns the evaluator of each data set, number of shots and seed."""
 
-    def labelled(data_set: str, split: str, pp: str) -> tuple[Feed, np.ndarray]:
+    def split_of(data_set: str, split: str, pp: str) -> Options:
         data = dict(name=data_set, split=split, data_dir=config["input"]["data"]["data_dir"])
-        batch = Options(data=data, pp=pp, batch_size=options.batch_size).pass_size(config, mesh)
-        source, pipeline = open_source(data), parse_pp(pp)
-        labels = Feed(source, pipeline.only("label"), ["label"], batch, mesh).collect("label")
-        return Feed(source, pipeline, ["image"], batch, mesh), labels
+        return Options(data=data, pp=pp, batch_size=options.batch_size)
 
-    tasks = {
-        task: (labelled(sets[0], fit, options.pp_train), labelled(sets[-1], test, options.pp_eval))
-        for task, (*sets, fit, test) in options.datasets.items()
-    }
+    tasks = {}
+    for task, (*data_sets, fit_split, test_split) in options.datasets.items():
+        fit = split_of(data_sets[0], fit_split, options.pp_train)
+        test = split_of(data_sets[-1], test_split, options.pp_eval)
+        tasks[task] = open_fit_and_test(fit, test, config, mesh)
     first = {tuple(pair) for pair in options.display_first}
 
     def evaluate(model: Model) -> dict[str, float]:
         metrics = {}
-        for task, ((pool, y), (scored, labels)) in tasks.items():
-            x, test = (to_host(f.embed(model, "image"), mesh)[: f.count] for f in (pool, scored))
+        for task, (pool, scored) in tasks.items():
+            known, features = pool.features(model), scored.features(model)
             for seed, shots in itertools.product(range(options.num_seeds), options.shots):
-                rng = np.random.default_rng(seed)
-                members = (rng.permutation(np.flatnonzero(y == label)) for label in np.unique(y))
-                rows = np.concatenate([some[:shots] for some in members])
+                rows = _draw(pool.labels, shots, seed)
                 start = options.prefix + ("a/" if (task, shots) in first else "z/")
-                score = accuracy(x[rows], y[rows], test, labels, options.l2_reg)
+                score = accuracy(
+                    known[rows], pool.labels[rows], features, scored.labels, options.l2_reg
+                )
                 metrics[f"{start}{task}_{shots}shot-seed-{seed}"] = score
         return metrics
 

@@ -1,30 +1,100 @@
-"""Each source numbers its own classes. This gives an evaluator's data the numbers of the run."""
+"""Each source numbers its own classes. This gives an evaluator's data the numbers of another."""
 
+import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh
 
 from jaxmem.data import BadRecord, Example, Source, open_source, parse_pp, records
 from jaxmem.errors import UserError
+from jaxmem.evaluators.base import Model, Options
+from jaxmem.evaluators.class_matching import match_classes
+from jaxmem.evaluators.feed import Feed
+
+
+class Labelled(NamedTuple):
+    """Images, and the one label of each."""
+
+    images: Feed
+    labels: np.ndarray
+
+    def features(self, model: Model) -> np.ndarray:
+        """Returns the model's features of each image, on the host."""
+        return self.images.embed(model, "image").astype(np.float32, copy=False)
 
 
 def open_labelled(data: Mapping[str, Any], pp: str, config: Mapping[str, Any]) -> Source:
     """Opens `data`. If `pp` uses its "label", that is matched by name to `config.class_names`."""
-    source, pipeline = open_source(data), parse_pp(pp)
-    own, trained = list(getattr(source, "class_names", ())), list(config.get("class_names", ()))
-    made_otherwise = {pipeline.origin("label"), pipeline.origin("labels")} - {None, "label"}
-    if not own or not trained or own == trained or made_otherwise:
+    source, trained = open_source(data), list(config.get("class_names", ()))
+    if not trained or not _uses_own_label(pp):
         return source
-    numbers = {name: number for number, name in enumerate(trained)}
-    if not (missing := [name for name in own if name not in numbers]):
-        return _Renumbered(source, [numbers[name] for name in own])
-    is_training_data = all(data.get(k, "") == config["input"]["data"][k] for k in ("name", "path"))
-    if len(own) == len(trained) and (is_training_data or missing == own):
+    training_data = config["input"]["data"]
+    is_training_data = all(data.get(key, "") == training_data[key] for key in ("name", "path"))
+    names = _class_names(source)
+    if is_training_data and not names:
+        return source
+    if is_training_data and len(names) == len(trained) and None in match_classes(names, trained):
         return source  # `class_names` only calls them otherwise.
-    raise UserError(f"The training data lacks the classes {', '.join(missing[:5])}.")
+    return _numbered_as(source, trained, "The training data")
+
+
+def open_fit_and_test(
+    fit: Options, test: Options, config: Mapping[str, Any], mesh: Mesh
+) -> tuple[Labelled, Labelled]:
+    """Opens the data to fit a classifier to, and that to score it on, with the same classes."""
+    fit_source, test_source = open_source(fit.data), open_source(test.data)
+    known = _class_names(fit_source)
+    if known and _uses_own_label(fit.pp) and _uses_own_label(test.pp):
+        test_source = _numbered_as(test_source, known, "The data to fit to")
+    return _labelled(fit_source, fit, config, mesh), _labelled(test_source, test, config, mesh)
+
+
+def _labelled(source: Source, options: Options, config: Mapping[str, Any], mesh: Mesh) -> Labelled:
+    pipeline, batch_size = parse_pp(options.pp), options.pass_size(config, mesh)
+    labels = Feed(source, pipeline.only("label"), ["label"], batch_size, mesh).collect("label")
+    if labels.ndim != 1 or labels.dtype.kind not in "iu" or labels.min() < 0:
+        raise UserError("Each example needs one whole label of 0 or more. Check the split.")
+    return Labelled(Feed(source, pipeline, ["image"], batch_size, mesh), labels)
+
+
+def _uses_own_label(pp: str) -> bool:
+    """Where `pp` makes the label from something else, the source's names are not its names."""
+    pipeline = parse_pp(pp)
+    return {pipeline.origin("label"), pipeline.origin("labels")} <= {None, "label"}
+
+
+def _class_names(source: Source) -> list[str]:
+    return list(getattr(source, "class_names", ()))
+
+
+def _numbered_as(source: Source, known: list[str], owner: str) -> Source:
+    """Returns the source with each label as the place of its class in `known`."""
+    names = _class_names(source)
+    # A table's label 10 is the class of the folder "10", which sorts before "2".
+    numbers = [number for number in getattr(source, "label_numbers", ()) if number >= 0]
+    own = dict(enumerate(names)) or {number: str(number) for number in numbers}
+    places = match_classes(list(own.values()), known)
+    found = {label: place for label, place in zip(own, places, strict=True) if place is not None}
+    if len(found) == len(own):
+        is_unchanged = all(label == place for label, place in found.items())
+        return source if is_unchanged else _Renumbered(source, found)
+    if not names:
+        return source
+    if not found and len(names) == len(known):
+        logging.getLogger(__name__).warning(
+            "%s has none of the evaluator's class names, so classes are paired by place: %r as %r, "
+            "and so on.",
+            *(owner, names[0], known[0]),
+        )
+        return source
+    missing = [name for label, name in own.items() if label not in found]
+    raise UserError(f"{owner} lacks the classes {', '.join(missing[:5])}.")
 
 
 class _Renumbered:
-    def __init__(self, source: Source, numbers: list[int]) -> None:
+    def __init__(self, source: Source, numbers: dict[int, int]) -> None:
         self._source, self._numbers = source, numbers
 
     def __len__(self) -> int:
@@ -42,4 +112,6 @@ class _Renumbered:
 
     def _renumbered(self, example: Example) -> Example:
         label = example.get("label", -1)
-        return example | {"label": self._numbers[label]} if label >= 0 else example
+        if isinstance(label, list):
+            return example | {"label": [self._numbers[number] for number in label]}
+        return example | {"label": self._numbers[int(label)]} if label >= 0 else example

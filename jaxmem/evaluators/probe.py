@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmem.data.pp import parse
-from jaxmem.data.sources.opening import check_data, open_source
+from jaxmem.data.sources.opening import check_data
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Evaluator, Model, Options
-from jaxmem.evaluators.feed import Feed, to_host
+from jaxmem.evaluators.labels import open_fit_and_test
 from jaxmem.evaluators.registry import register
 
 _NEIGHBOURS = 20
@@ -59,33 +58,15 @@ def accuracies(
 @register("probe", options=ProbeOptions, needs=["image"])
 def build(name: str, options: ProbeOptions, config: Mapping[str, Any], mesh: Mesh) -> Evaluator:
     """Returns the evaluator of both top-1 accuracies. The features are held on the host."""
-    batch_size, pipeline = options.pass_size(config, mesh), parse(options.pp)
-
-    def labelled(data: Mapping[str, Any]) -> tuple[Feed, np.ndarray, list[str]]:
-        source = open_source(data)
-        labels = Feed(source, pipeline.only("label"), ["label"], batch_size, mesh).collect("label")
-        if labels.ndim != 1 or labels.dtype.kind not in "iu" or labels.min() < 0:
-            raise UserError("Each example needs one whole label of 0 or more. Check the split.")
-        # Where pp makes the label from something else, the source's names are not its names.
-        names = (
-            getattr(source, "class_names", ())
-            if pipeline.origin("label") in (None, "label")
-            else ()
-        )
-        return Feed(source, pipeline, ["image"], batch_size, mesh), labels, list(names or ())
-
-    known, known_labels, known_names = labelled(options.fit_data)
-    scored, labels, names = labelled(options.data)
-    if names and known_names and names != known_names:  # Each source numbers its own classes.
-        if missing := sorted(set(names) - set(known_names)):
-            raise UserError(f"fit_data lacks the classes {', '.join(missing[:5])} of data.")
-        labels = np.array([known_names.index(name) for name in names])[labels]
-    if len(set(known_labels.tolist())) < 2:
+    fitting = Options(data=options.fit_data, pp=options.pp, batch_size=options.batch_size)
+    known, scored = open_fit_and_test(fitting, options, config, mesh)
+    if len(np.unique(known.labels)) < 2:
         raise UserError("fit_data has only one class. Give more of it, or shuffle it.")
 
     def evaluate(model: Model) -> dict[str, float]:
-        a, b = (to_host(feed.embed(model, "image"), mesh)[: feed.count] for feed in (known, scored))
-        scores = accuracies(a, known_labels, b, labels)
+        scores = accuracies(
+            known.features(model), known.labels, scored.features(model), scored.labels
+        )
         probe = options.metric_prefix("z/probe/", name)
         knn = f"{probe}knn_" if options.prefix else options.metric_prefix("z/knn/", name)
         return {f"{probe}accuracy": scores["probe"], f"{knn}accuracy": scores["knn"]}

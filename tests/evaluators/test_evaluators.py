@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import tracemalloc
 from unittest import mock
 
 import jax
@@ -14,12 +15,13 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxmem.trainers.contrastive import retrieval, zeroshot
-from jaxmem.trainers.contrastive.ranking import match_ranks, ranking_program
+from jaxmem.trainers.contrastive.ranking import match_ranks
 from PIL import Image
 from support import ROOT, make_mesh
 
+from jaxmem.data import parse_pp
 from jaxmem.errors import UserError
-from jaxmem.evaluators import Model
+from jaxmem.evaluators import Feed, Model
 from jaxmem.evaluators.registry import build_evaluator, check_evaluator
 from jaxmem.trainer import AXIS
 
@@ -112,10 +114,19 @@ def test_zeroshot_matches_a_dense_argmax_over_averaged_prompts(devices, batch_si
 
 
 @pytest.mark.parametrize("kind", ["zeroshot", "retrieval"])
-@pytest.mark.parametrize("value", [6**-0.5, 0.0, np.nan])
-def test_a_broken_model_scores_nothing(kind, value):
-    metrics = evaluate(kind, make_mesh(1), lambda *args: jnp.full_like(embed(*args), value))
+def test_a_diverged_model_scores_nothing(kind):
+    metrics = evaluate(kind, make_mesh(1), lambda *args: jnp.full_like(embed(*args), np.nan))
     assert set(metrics.values()) == {0.0}
+
+
+def test_a_collapsed_model_scores_what_a_constant_guess_does():
+    def collapsed(*args):
+        return jnp.full_like(embed(*args), 6**-0.5)
+
+    share = np.mean(LABELS == 0)
+    assert evaluate("zeroshot", make_mesh(1), collapsed) == {"z/0shot/toy_accuracy": share}
+    recalls = evaluate("retrieval", make_mesh(1), collapsed)
+    assert recalls["z/retr/toy_img2txt_recall@1"] == recalls["z/retr/toy_txt2img_recall@1"] == share
 
 
 def test_prefix_and_own_text_preprocessing():
@@ -125,28 +136,37 @@ def test_prefix_and_own_text_preprocessing():
     assert metrics == {"val/a_accuracy": np.mean(scores.argmax(1) == LABELS)}
 
 
-@pytest.mark.parametrize("tile", [4, 64])
-def test_ranks_do_not_depend_on_tiles_or_padding(tile):
+@pytest.mark.parametrize("block", [1, 100, 10_000])
+def test_ranks_are_those_of_a_stable_sort_in_any_blocks(block):
     rng = np.random.default_rng(0)
-    queries, candidates = (unit(rng.normal(size=(n, 5))).astype(np.float32) for n in (33, 27))
-    query_ids, ids = rng.integers(9, size=31), np.arange(23) % 9
-    order = ids[np.argsort(-queries[:31] @ candidates[:23].T)]
-    ranks = match_ranks(queries, query_ids, candidates, ids, make_mesh(3), tile)
-    np.testing.assert_array_equal(ranks, (order == query_ids[:, None]).argmax(1))
+    queries, candidates = (rng.integers(-1, 2, size=(n, 3)) for n in (31, 23))  # With many ties.
+    is_true = rng.integers(9, size=(31, 1)) == np.arange(23) % 9
+    order = np.argsort(-queries @ candidates.T, kind="stable")
+    ranks = match_ranks(queries, candidates, rng.permutation(np.argwhere(is_true)), block)
+    np.testing.assert_array_equal(ranks, np.take_along_axis(is_true, order, 1).argmax(1))
 
 
-def test_a_wrong_candidate_wins_a_tie():
-    candidates = np.array([[1, 0], [1, 0], [0, 1]], np.float32)
-    ranks = match_ranks(candidates, np.arange(3), candidates, np.arange(3), make_mesh(1))
-    assert ranks.tolist() == [1, 1, 0]
-
-
-@pytest.mark.usefixtures("default_generator")
 def test_ranking_holds_no_score_matrix():
-    rows = 32_768  # A device's share of the matrix would be 2 GiB.
-    side = jax.ShapeDtypeStruct((rows, 16), np.float32), jax.ShapeDtypeStruct((rows, 1), np.int32)
-    compiled = ranking_program(make_mesh(2), 1024).lower(*side, *side).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 48 * 2**20
+    z = unit(np.random.default_rng(0).normal(size=(2000, 8)))
+    one_image = np.stack([np.zeros(2000, int), np.arange(2000)], axis=1)
+    tracemalloc.start()
+    match_ranks(z, z, one_image, block=2**14)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**20  # The matrix would be 15 MiB.
+
+
+def test_a_feed_keeps_no_outputs_on_the_devices():
+    feed = Feed(SOURCE, parse_pp(""), ["image"], 2, make_mesh(2))
+    live = []
+
+    def predict(name, batch, finish):
+        live.append(len(jax.live_arrays()))
+        return batch["image"]
+
+    np.testing.assert_array_equal(feed.embed(Model(predict, 0, None), "image"), PIXELS)
+    assert len(live) == 7
+    assert max(live) == live[1]
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,9 @@ def build(
         for number, (image, batch) in enumerate(zip(images, labels, strict=True)):
             y = rows(batch, number)
             logits = to_host(model.predict("logits", image, images.finish), mesh)[: len(y)]
+            logits = logits.astype(np.float32)
             right = y[np.arange(len(y)), logits.argmax(axis=1)]
+            right = np.where(np.isnan(logits).any(axis=1), 0, right)  # Their argmax is no answer.
             totals += np.stack([right, loss(logits, y), np.ones(len(y))]) @ y.max(axis=1)
         prefix = options.prefix or f"{name}/"
         return {f"{prefix}prec@1": totals[0] / totals[2], f"{prefix}loss": totals[1] / totals[2]}

@@ -1,46 +1,60 @@
-"""Image-text retrieval, scored by recall in both directions.
+"""Image-text retrieval, scored by recall in both directions, as in big_vision.
 
-Captions with the same tokens are one caption, and images with the same bytes one image. Each is one
-candidate, which matches all that any example pairs it with. Every example is one query.
+Each image is one query, which is right if any of its captions is among the first k. Each caption of
+each example is one query too. Images with the same bytes are one image. Captions that are written
+alike are one candidate, which matches every image that has it.
 """
 
-import collections
+import hashlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmem.data import open_source, parse_pp
+from jaxmem import trees
+from jaxmem.data import Example, Pipeline, open_source, parse_pp
 from jaxmem.evaluators import Evaluator, Feed, Model, register_evaluator
 
 from .ranking import match_ranks
 from .text_options import TextOptions
+from .texts import Texts, wording
 
 _RECALL_AT = (1, 5, 10)
+
+
+class _Pairing(NamedTuple):
+    """The distinct images and captions of a source, in the order in which they first occur.
+
+    Attributes:
+        images: The place of each image's first example.
+        captions: Each caption's text and tokens.
+        pairs: A row for each caption of each example, with its image's number and its own.
+    """
+
+    images: list[int]
+    captions: list[tuple[str, np.ndarray]]
+    pairs: np.ndarray
 
 
 @register_evaluator("retrieval", options=TextOptions, needs=["image", "text"])
 @register_evaluator("proj.image_text.retrieval", options=TextOptions, needs=["image", "text"])
 def build(name: str, options: TextOptions, config: Mapping[str, Any], mesh: Mesh) -> Evaluator:
     """Returns the evaluator of recall at 1, 5 and 10."""
-    source, batch_size = open_source(options.data), options.pass_size(config, mesh)
-    images = Feed(source, parse_pp(options.pp), ["image"], batch_size, mesh)
+    pipeline, batch_size = parse_pp(options.pp), options.pass_size(config, mesh)
+    examples = Feed(open_source(options.data), pipeline, ["image"], batch_size, mesh)
     _, tokenize = options.text_pipeline(config)
-    tokens = Feed(source, tokenize, ["labels"], batch_size, mesh).collect("labels")
-    distinct, caption_ids = np.unique(tokens, axis=0, return_inverse=True)
-    captions = Feed(
-        [{"labels": row} for row in distinct], parse_pp(""), ["labels"], batch_size, mesh
-    )
-    as_query, as_candidate = _captions_of_images(images.identities("image"), caption_ids)
+    pairing = _pair_up(examples, pipeline.origin("image") or "image", tokenize)
+    images = examples.take(pairing.images)
+    captions = Texts(name, pairing.captions, batch_size, mesh)
+    pairs = pairing.pairs
     prefix = options.metric_prefix("z/retr/", name)
 
     def evaluate(model: Model) -> dict[str, float]:
-        zimg = images.embed(model, "image")
-        text_side = captions.embed(model, "text"), np.arange(captions.count)
+        zimg, ztxt = images.embed(model, "image"), captions.embed(model)
         ranks = {
-            "img2txt": match_ranks(zimg, as_query, *text_side, mesh),
-            "txt2img": match_ranks(*text_side, zimg, as_candidate, mesh)[caption_ids],
+            "img2txt": match_ranks(zimg, ztxt, pairs),
+            "txt2img": match_ranks(ztxt, zimg, pairs[:, ::-1])[pairs[:, 1]],
         }
         return {
             f"{prefix}{direction}_recall@{k}": float(np.mean(ranks[direction] < k))
@@ -51,14 +65,31 @@ def build(name: str, options: TextOptions, config: Mapping[str, Any], mesh: Mesh
     return evaluate
 
 
-def _captions_of_images(
-    image_ids: np.ndarray, caption_ids: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns all captions of each example's image, and the same for only its first example."""
-    captions: dict[int, set[int]] = collections.defaultdict(set)
-    for image, caption in zip(image_ids.tolist(), caption_ids.tolist(), strict=True):
-        captions[image].add(caption)
-    table = np.full((len(image_ids), max(map(len, captions.values()))), -1)
-    for first, own in captions.items():
-        table[first, : len(own)] = sorted(own)
-    return table[image_ids], table
+def _pair_up(examples: Feed, image_key: str, tokenize: Pipeline) -> _Pairing:
+    image_numbers: dict[bytes | int, int] = {}
+    caption_numbers: dict[tuple[str, bytes], int] = {}
+    images: list[int] = []
+    captions: list[tuple[str, np.ndarray]] = []
+    pairs: list[tuple[int, int]] = []
+    for place, example in enumerate(examples.examples()):
+        image = _digest(example, image_key) or place
+        if image not in image_numbers:
+            image_numbers[image] = len(images)
+            images.append(place)
+        if "caption" in example:
+            example = {"texts": example["caption"], **example}  # As big_vision's pp_txt calls it.
+        for text, tokens in tokenize.each_text(example, "labels"):
+            caption = wording(text), tokens.tobytes()
+            if caption not in caption_numbers:
+                caption_numbers[caption] = len(captions)
+                captions.append((text, tokens))
+            pairs.append((image_numbers[image], caption_numbers[caption]))
+    return _Pairing(images, captions, np.array(pairs))
+
+
+def _digest(example: Example, key: str) -> bytes | None:
+    """Identifies the stored image, unless it is an op that makes one."""
+    image = trees.flatten(example).get(key)
+    if isinstance(image, np.ndarray):
+        image = image.tobytes()
+    return hashlib.sha256(image).digest() if isinstance(image, bytes) else None

@@ -18,7 +18,7 @@ def lower() -> Transform:
     """Lower-cases a text, or each of several."""
 
     def transform(value: Any, rng: np.random.Generator) -> str | list[str]:
-        texts = [text.lower() for text in _texts(value)]
+        texts = [text.lower() for text in texts_of(value)]
         return texts[0] if isinstance(value, str | bytes) else texts
 
     return transform
@@ -72,18 +72,27 @@ def tokenize(
         return np.array((ids + padding)[:max_len], np.int32)
 
     def transform(value: Any, rng: np.random.Generator) -> np.ndarray:
-        texts = _texts(value)
+        texts = texts_of(value)
         index = rng.integers(len(texts)) if sample_if_multi and len(texts) > 1 else 0
         return encode(texts[index]).copy()
 
     return transform
 
 
-def _texts(value: Any) -> list[str]:
-    """Returns the texts in an entry that holds one or several, as str or UTF-8."""
+def holds_text(value: Any) -> bool:
+    """Whether an entry is one text or several, as str or UTF-8."""
+    items = _items(value)
+    return bool(items) and all(isinstance(item, str | bytes) for item in items)
+
+
+def texts_of(value: Any) -> list[str]:
+    """Returns the texts in an entry that holds one or several."""
     if isinstance(value, str):
         return [value]
-    items = np.ravel(value).tolist() if isinstance(value, list | tuple | np.ndarray) else [value]
-    if not items or not all(isinstance(item, str | bytes) for item in items):
+    if not holds_text(value):
         raise UserError(f"A pp op needs text, but got {value!r:.60}. Check its inkey.")
-    return [item.decode(errors="replace") if isinstance(item, bytes) else item for item in items]
+    return [x.decode(errors="replace") if isinstance(x, bytes) else x for x in _items(value)]
+
+
+def _items(value: Any) -> list[Any]:
+    return np.ravel(value).tolist() if isinstance(value, list | tuple | np.ndarray) else [value]

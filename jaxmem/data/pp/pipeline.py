@@ -19,6 +19,8 @@ _FILTERS = ("keep", "drop")
 """Ops on whole examples that neither read nor write a value."""
 _SUPPLIERS = ("flatten", "setdefault")
 """Ops on whole examples that may add entries, but need no other op's result."""
+_PICKERS = ("choice", "tokenize")
+"""Ops that take one text of several."""
 _PIECE = re.compile(r"""(?:'(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*"|[^|])+""")
 """The text between two `|` that are outside quotes."""
 _Extend = Callable[[Example, Example], Example]
@@ -81,11 +83,40 @@ class Pipeline:
 
     def origin(self, key: str) -> str | None:
         """Returns the raw entry that `key` is made from, or None if no op writes `key`."""
-        origin = None
-        for op in reversed(self._ops):
-            if op.outkey == (origin or key):
-                origin = op.inkey
-        return origin
+        makers = self._makers(key)
+        return self._ops[makers[0]].inkey if makers else None
+
+    def each_text(self, example: Example, key: str) -> list[tuple[str, np.ndarray]]:
+        """Returns every text of a raw example with the `key` that it gives, where `host` picks one.
+
+        Some op must write `key`. If it reads no text, the one result has the text "".
+        """
+        makers = self._makers(key)
+        pickers = [place for place in makers if self._ops[place].name in _PICKERS]
+        fork = (pickers or makers)[0]
+        text_key = self._ops[fork].inkey
+        rng = np.random.default_rng(0)
+
+        def finish(unfinished: Example) -> np.ndarray:
+            for op in self._ops[fork:]:
+                unfinished = op(unfinished, rng)
+            return np.asarray(unfinished[key])
+
+        for op in self._ops[:fork]:
+            example = op(example, rng)
+        if not ops_text.holds_text(example.get(text_key)):
+            return [("", finish(example))]
+        texts = ops_text.texts_of(example[text_key])
+        return [(text, finish(example | {text_key: text})) for text in texts]
+
+    def _makers(self, key: str) -> list[int]:
+        """Returns the places of the ops through which `key` comes from a raw entry."""
+        places: list[int] = []
+        for place, op in reversed(list(enumerate(self._ops))):
+            if op.outkey == key:
+                places.insert(0, place)
+                key = op.inkey
+        return places
 
 
 def parse(spec: str, extend: _Extend | None = None) -> Pipeline:
