@@ -7,6 +7,7 @@ Arguments, as in vit_finetune.py:model=facebook/dinov2-small,res=112
   res         another image size than the model's
   lock_image  trains the head only, which is a linear probe
   keep_head   starts from the model's own head, not from a new one
+  multilabel  the number of classes, for a table that gives each image a list of labels
 """
 
 from typing import Any
@@ -26,7 +27,7 @@ _DEFAULT_VALUES: dict[str, Any] = dict(  # Written out, so that planning needs n
 
 
 def get_config(arg: str | None = None) -> ConfigDict:
-    args = parse_arg(arg, model=_DEFAULT, res=0, lock_image=False, keep_head=False)
+    args = parse_arg(arg, model=_DEFAULT, res=0, lock_image=False, keep_head=False, multilabel=0)
     released = _DEFAULT_VALUES if args.model == _DEFAULT else describe(args.model, "classify")
     if released["trainer"] != "classify":
         raise UserError(f"{args.model} is no classifier's run. Give its export with --format hf.")
@@ -44,6 +45,11 @@ def get_config(arg: str | None = None) -> ConfigDict:
 
     image = split_pp(released["input"]["pp"], args.res)[0]
     config.input.pp = f'{image}|keep("image","label")'
+    if args.multilabel:
+        onehot = f'onehot({args.multilabel},key="label",key_result="labels")'
+        config.input.pp = f'{image}|{onehot}|keep("image","labels")'
+        config.num_classes = args.multilabel
+        config.loss = "sigmoid_xent"
     config.input.batch_size = 32
     config.input.data.holdout = 0.1
     config.total_epochs = 5

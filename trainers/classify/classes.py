@@ -6,8 +6,11 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxmem.config import plain
-from jaxmem.data import Source, open_for_training, parse_pp
+from jaxmem.data import BadRecord, Source, open_for_training, parse_pp
 from jaxmem.errors import UserError
+from jaxmem.evaluators import match_classes
+
+_PROBES = 100
 
 
 def count(config: Any) -> int:
@@ -28,6 +31,7 @@ def uses_own_label(pp: str) -> bool:
 def from_data(config: ConfigDict, source: Source | None) -> dict[str, Any]:
     """Returns `num_classes` and `class_names` as the data has them, where the config is silent."""
     total, data = config.num_classes or len(config.class_names), config.input.data
+    is_training = source is not None
     if source is None:
         if total or not (data.name or data.path):
             return {"num_classes": total or None}
@@ -47,6 +51,8 @@ def from_data(config: ConfigDict, source: Source | None) -> dict[str, Any]:
             "The data does not say what its classes are. Give a folder with a subfolder for each "
             "class, or a table with a label column, or set num_classes."
         )
+    if is_training and found and label_key(config.input.pp) == "label":
+        _refuse_lists(source, total)
     if found > total:
         raise UserError(
             f"The data has {found} classes, but num_classes is {total}. Set it to {found}, or to "
@@ -55,7 +61,26 @@ def from_data(config: ConfigDict, source: Source | None) -> dict[str, Any]:
     if 0 < len(names) < total:
         logging.getLogger("jaxmem").warning("The data has %d of the %d classes.", found, total)
     given = list(config.class_names)
-    places = {name: place for place, name in enumerate(given)}
-    if any(places.get(name, place) != place for place, name in enumerate(names)) and given != names:
+    places = match_classes(names, given)
+    if any(place not in (None, own) for own, place in enumerate(places)):
         raise UserError("class_names has the data's classes in another order. Leave it unset.")
-    return {"num_classes": total, "class_names": given or names * (len(names) == total)}
+    if not given and len(names) == total:
+        given = names
+    return {"num_classes": total, "class_names": given}
+
+
+def _refuse_lists(source: Source, total: int) -> None:
+    """Where one example has a list of labels, all have. So the first good one tells."""
+    for index in range(min(len(source), _PROBES)):
+        try:
+            label = source[index].get("label")
+        except BadRecord:
+            continue
+        if isinstance(label, list):
+            raise UserError(
+                f"The data has lists of labels, from {total} classes, but input.pp takes one label "
+                f"for each image. With vit_finetune.py, add the argument multilabel={total}. "
+                f'Elsewhere set loss=sigmoid_xent, and end each pp with onehot({total},key="label",'
+                'key_result="labels")|keep("image","labels").'
+            )
+        return

@@ -5,11 +5,13 @@ import math
 import re
 from typing import Any
 
+import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
 from jaxmem import model_keys, trees
 from jaxmem.errors import UserError, unknown
+from jaxmem.evaluators import match_classes
 from jaxmem.trainer import Variables
 from jaxmem.weights import kind, names, read_run, resize_grid, run_config
 
@@ -34,9 +36,9 @@ def load(config: ConfigDict, model: ConfigDict, variables: Variables, source: An
         _log.info("%s has no head, so that starts anew.", source)
         fresh |= {"head/kernel", "head/bias"}
     arrays = {name: x for name, x in arrays.items() if name not in fresh}
-    if (head := arrays.get("head/kernel")) is not None and head.shape != shapes[
-        "head/kernel"
-    ].shape:
+    _fit_head(arrays, list(saved.get("class_names") or ()), config, source)
+    head = arrays.get("head/kernel")
+    if head is not None and head.shape != shapes["head/kernel"].shape:
         raise UserError(
             f"The head in {source} has the shape {head.shape}, but the model's has "
             f"{shapes['head/kernel'].shape}. For other classes, start it anew with "
@@ -49,13 +51,16 @@ def load(config: ConfigDict, model: ConfigDict, variables: Variables, source: An
 
 
 def _read(spec: str, config: ConfigDict) -> tuple[names.Arrays, dict[str, Any]]:
-    """Returns the arrays under our names, and those of their `model` keys that are known."""
+    """Returns the arrays under our names, and their known `model` keys and `class_names`."""
     match = re.fullmatch(r"(.+):(\w[\w/]*)", spec)
     source, subtree = match.groups() if match and not epath.Path(match[0]).exists() else (spec, "")
     if kind(source) == "hf":
         return hf.read(spec, config)
-    arrays, saved = trees.flatten(read_run(source).params), run_config(source).get("model", {})
-    if subtree := subtree or "img" * ("img/embedding/kernel" in arrays):  # One of two towers.
+    arrays, recorded = trees.flatten(read_run(source).params), run_config(source)
+    saved = recorded.get("model", {}) | {"class_names": recorded.get("class_names")}
+    if not subtree and "img/embedding/kernel" in arrays:
+        subtree = "img"  # A two-tower checkpoint: take its image tower.
+    if subtree:
         if not (found := names.under(subtree, arrays)):
             raise unknown(f"part of {source}:", subtree, trees.unflatten(arrays))
         arrays, saved = found, saved.get("image", {})
@@ -73,6 +78,37 @@ def _named(regexes: Any, known: list[str]) -> set[str]:
         if "encoderblock_" in regex:
             raise UserError(f"model_load.dont_load takes all layers or none, unlike {regex!r}.")
     return found
+
+
+def _fit_head(arrays: names.Arrays, known: list[str], config: ConfigDict, source: str) -> None:
+    """Gives each of the run's classes the part of the head that the `known` class of its name has.
+
+    The others start anew. If no name is shared, as with words for WordNet ids, nothing is moved.
+    """
+    wanted = list(config.class_names)
+    head = {name: arrays[name] for name in ("head/kernel", "head/bias") if name in arrays}
+    if not head or not known or not wanted or wanted == known:
+        return
+    places = match_classes(wanted, known)
+    new = [name for name, place in zip(wanted, places, strict=True) if place is None]
+    if new == wanted:
+        if len(wanted) == len(known):
+            _log.warning(
+                "The head in %s has none of the run's class names, so classes are paired by place: "
+                "%r as %r, and so on. If they are other classes, start the head anew.",
+                *(source, wanted[0], known[0]),
+            )
+        return
+    if new:
+        _log.warning(
+            "The head in %s lacks %d of the run's classes, which start anew: %s.",
+            *(source, len(new), ", ".join(new[:5])),
+        )
+    columns = [place or 0 for place in places]
+    is_new = np.array([place is None for place in places])
+    for name, array in head.items():
+        start = config.init_head_bias if name == "head/bias" else 0
+        arrays[name] = np.where(is_new, np.array(start, array.dtype), array[..., columns])
 
 
 def _fit_positions(arrays: names.Arrays, model: ConfigDict, saved: dict[str, Any]) -> None:

@@ -32,7 +32,8 @@ class Layout(NamedTuple):
         if len(images) == 1 and not (image_key or columns.candidates(images, "caption")):
             image_key = images[0]  # A picture is preferred to a file's name.
         nested = [field.name for field in schema if pa.types.is_nested(field.type)]
-        names = [x for x in schema.names if x not in masks + columns.candidates(nested, "label")]
+        listed_labels = columns.candidates(nested, "label")
+        names = [x for x in schema.names if x not in masks + listed_labels]
         classes = _stored_classes(schema)
         labels = [caption_key] if caption_key in classes else columns.candidates(names, "label")
         labels = labels or list(classes)
@@ -40,6 +41,12 @@ class Layout(NamedTuple):
         uncaptioned = not caption_key and not columns.candidates(names, "caption")
         if caption_key in classes or (uncaptioned and (masks or label)):
             caption_key = NO_CAPTION
+        elif uncaptioned and listed_labels:
+            raise UserError(
+                f"{where} has no captions, and its column {listed_labels[0]!r} holds lists, which "
+                "Parquet files cannot give as labels. Store each list as JSON text, or set "
+                f"data.caption_key={NO_CAPTION} for the images alone."
+            )
         chosen = columns.choose(names, image_key, caption_key, where)
         label = "" if label == chosen.caption else label
         return cls(chosen._replace(label=label), masks[0] if masks else "", classes.get(label, []))

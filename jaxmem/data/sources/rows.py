@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxmem.data.records import BadRecord, Example
-from jaxmem.data.sources import columns, files, holdout
+from jaxmem.data.sources import columns, files, holdout, label_lists
 
 _NO_NUMBER = re.compile(r"n/?a|<na>|nan|null|none|\\n|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 """What R, pandas, spreadsheets and databases write for a missing number."""
@@ -22,6 +22,8 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
 
 class Rows:
     """Makes examples of the rows of a table.
+
+    If any cell of the label column lists several labels, every example's "label" is a list.
 
     Args:
         folder: Where relative image paths are looked up before the working directory.
@@ -40,7 +42,11 @@ class Rows:
         names: Sequence[str] = (),
     ) -> None:
         self._folders, self._columns = list(dict.fromkeys([folder, os.getcwd()])), chosen
-        texts = set(map(columns.text_of, labels))
+        self._cells = label_lists.labels_by_cell(map(columns.text_of, labels))
+        self._has_lists = any(len(listed) > 1 for listed in self._cells.values())
+        texts = {text for listed in self._cells.values() for text in listed}
+        if not self._has_lists and not all(self._cells.values()):
+            texts.add("")
         numbers = _numbers(texts - {""}, edition)
         self.class_names = sorted(texts - {""}) if numbers is None else list(names)
         self._labels = numbers or {name: n for n, name in enumerate(self.class_names)}
@@ -68,12 +74,14 @@ class Rows:
         if caption:
             example["caption"] = columns.caption_of(row[caption])
         if label:
-            number = self._labels.get(columns.text_of(example.pop(label)))
-            if number is None and not caption:
+            numbers = self._label_numbers(example.pop(label))
+            if not caption and numbers is None:
                 raise BadRecord("empty label")
-            example["label"] = number = -1 if number is None else number
-            if not caption and 0 <= number < len(self.class_names):
-                example["caption"] = self.class_names[number]
+            numbers = numbers or []
+            example["label"] = numbers if self._has_lists else next(iter(numbers), -1)
+            names = [self.class_names[n] for n in numbers if 0 <= n < len(self.class_names)]
+            if not caption and names:
+                example["caption"] = names if len(names) > 1 else names[0]
         example["image"] = self.image(row[image])
         return example
 
@@ -97,6 +105,13 @@ class Rows:
                     raise
         where = "" if os.path.isabs(name) else f"looked in {' and '.join(self._folders)}"
         raise BadRecord("missing file", name if files.is_remote(name) else where)
+
+    def _label_numbers(self, cell: Any) -> list[int] | None:
+        """Returns None if the label is missing. Among lists, `[]` is an image of no class."""
+        text = columns.text_of(cell)
+        listed = self._cells.get(text, [text])
+        numbers = [self._labels[name] for name in listed if name in self._labels]
+        return numbers if numbers or (self._has_lists and text and not listed) else None
 
     def _places(self, name: str) -> Iterator[str]:
         """Yields where the image may be: as written, then as Windows or macOS meant it."""

@@ -222,6 +222,7 @@ def test_the_classes_follow_a_folder_and_are_matched_by_name(tmp_path):
         ("0 1 -2", {}, "label -2"),
         ("a b c", dict(num_classes=2), "has 3 classes, but num_classes is 2"),
         ("a b", dict(class_names=("b", "a")), "another order"),
+        ("a b", dict(class_names=("B", "A")), "another order"),
         ("b c", dict(class_names=("a", "b", "c")), "another order"),
         ("0 1", dict(num_classes=3, class_names=("x", "y")), "2 names for 3 classes"),
         ("0 1", {"input.pp": ONEHOT, "num_classes": 4, "model.res": 8}, r"float32\[10\].*\[4\]"),

@@ -14,9 +14,11 @@ from weights_support import write_images
 import jaxmem
 from jaxmem import trees
 from jaxmem.config import load_config
+from jaxmem.data import open_source, parse_pp
 from jaxmem.errors import UserError
 from jaxmem.runtime import hub
 from jaxmem.step.builder import Step
+from jaxmem.step.settings import with_data
 from jaxmem.weights import describe, read_run
 from jaxmem.weights.exporting import export
 
@@ -87,6 +89,35 @@ def test_the_head_is_new_unless_it_is_kept_and_then_follows_the_names(dinov2):
     np.testing.assert_array_equal(kept["bias"], params["head"]["bias"][[2, 0]])
     with pytest.raises(UserError, match="For other classes"):
         pretrained(f"{FINETUNE}:model={source},keep_head", classes | {"class_names": ("x", "y")})
+
+
+@pytest.mark.parametrize("form", ["workdir", "npz"])
+def test_a_kept_head_follows_shifted_and_recased_names(dinov2, form, tmp_path, caplog):
+    folder, params = dinov2
+    sources = dict(hf=folder, workdir=str(Path(folder).parent / "run"), npz=f"{tmp_path}/x.npz")
+    if form == "npz":
+        export(sources["workdir"], "npz", sources["npz"])
+    names = ("Éléphant", "Sea_Lion", *"abcdefghi", "yak")
+    keys = {"class_names": names, "init_head_bias": -3.0}
+    kept = pretrained(f"{FINETUNE}:model={sources[form]},keep_head", keys)["head"]
+    kernel, bias = params["head"]["kernel"], params["head"]["bias"]
+    np.testing.assert_array_equal(kept["kernel"], np.pad(kernel[:, 1:], ((0, 0), (0, 1))))
+    np.testing.assert_array_equal(kept["bias"], np.append(bias[1:], -3))
+    assert "start anew: yak." in caplog.text
+
+
+def test_lists_of_labels_need_the_argument_that_the_refusal_names(dinov2, tmp_path):
+    image = write_images(tmp_path)[0].name
+    rows = [dict(image=image, label=x) for x in (["rust", "scab"], ["mildew"], ["rust"])]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    spec, data = f"{FINETUNE}:model={dinov2[0]}", dict(path=str(tmp_path / "data.jsonl"))
+    source = open_source(data)
+    with pytest.raises(UserError, match=r"lists of labels.*multilabel=3"):
+        with_data(load_config(spec), source)
+    config = with_data(load_config(f"{spec},multilabel=3"), source)
+    assert list(config.class_names) == ["mildew", "rust", "scab"]
+    example = parse_pp(config.input.pp).host(source[0], np.random.default_rng(0))
+    assert example["labels"].tolist() == [0, 1, 1]
 
 
 def test_the_default_model_needs_no_network_and_no_data(monkeypatch):
