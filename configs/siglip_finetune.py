@@ -36,6 +36,7 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.model.image.res = args.res or config.model.image.res
     config.model.text.max_len = args.max_len or config.model.text.max_len
     config.loss.kind = released["loss"]["kind"]
+    config.loss.duplicates = "ignore"  # Or examples with one caption would be pushed apart.
 
     image, text = split_pp(released["input"]["pp"], args.res, args.max_len)
     config.input.pp = f'{image}|{text}|keep("image","labels")'

@@ -86,12 +86,13 @@ def differing(name, argument=""):
 @pytest.mark.parametrize("name", sorted(x.name for x in (RELEASED / "configs").glob("*.py")))
 def test_a_copy_of_a_released_config_gives_what_todays_gives(name):
     changed = {"clip_b32.py": {"wd_mults"}, "distill_sd14.py": {"memory.attention"}}
+    changed["siglip_finetune.py"] = {"loss.duplicates"}
     assert differing(name) == changed.get(name, set())
 
 
 def test_a_copy_of_the_fine_tuning_config_reads_other_weights(tmp_path):
     run, _ = random_run(tmp_path / "run")
-    assert not differing("siglip_finetune.py", f":model={run},res=32")
+    assert differing("siglip_finetune.py", f":model={run},res=32") == {"loss.duplicates"}
 
 
 def test_a_copy_of_the_distillation_config_reads_another_teacher(tmp_path):

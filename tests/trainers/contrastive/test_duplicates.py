@@ -5,9 +5,11 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from etils import epath
 from loss_reference import dense
 from support import (
     DIGITS,
+    ROOT,
     assert_trees_close,
     controls,
     random_batch,
@@ -24,6 +26,7 @@ from jaxmem.data.loader.batches import train_batches
 from jaxmem.errors import UserError
 from jaxmem.step.builder import Step
 from jaxmem.trainer import Context
+from jaxmem.workdir import runs
 
 IGNORE = {"loss.duplicates": "ignore"}
 CROPS = 'decode|random_crop((8,24))|value_range(-1,1)|tokenize(4,"digits")|keep("image","labels")'
@@ -102,6 +105,14 @@ def test_the_step_with_microbatches_matches_the_dense_reference(kind):
     for name, value in (stats | {"training_loss": loss}).items():
         assert actual.metrics[name] == pytest.approx(value, abs=1e-4), name
     assert stats["ignored_pairs"] > 0.3
+
+
+def test_a_released_fine_tuning_run_resumes_with_one_flag(tmp_path):
+    workdir, name = epath.Path(tmp_path), "configs/siglip_finetune.py"
+    runs.write_config(workdir, load_config(f"{ROOT}/tests/released/{name}"))
+    changed = runs.differences(workdir, load_config(name), "")
+    assert changed.strip() == "loss.duplicates: was 'negative', is 'ignore'"
+    assert not runs.differences(workdir, load_config(name, {"loss.duplicates": "negative"}), "")
 
 
 def warnings_for(step, host_batches, caplog):
