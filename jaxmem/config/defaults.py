@@ -27,7 +27,7 @@ DATA_KEYS: dict[str, Any] = {
     "resample": False,
     "caption_lines": False,
     "num_examples": None,
-    "edition": Number(2, low=1, high=4),
+    "edition": Number(3, low=1, high=4),
 }
 
 # Any other entry is a default whose type the value must have. None takes any value, and {} any

@@ -1,8 +1,8 @@
 """Sources: raw examples with random access, and the fault of a record that cannot be used."""
 
 import concurrent.futures
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 Example = dict[str, Any]
 _T = TypeVar("_T")
@@ -51,6 +51,14 @@ class Source(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Example: ...
+
+
+@runtime_checkable
+class InFiles(Protocol):
+    """A source that has a file for each image."""
+
+    def image_paths(self) -> Iterator[str]:
+        """Yields the whole path of each record's image."""
 
 
 def read(source: Source, indices: Sequence[int]) -> Sequence[Example | BadRecord]:

@@ -24,21 +24,21 @@ def open_document(table: TableFile, data: Mapping[str, Any]) -> TableSource:
         logging.getLogger(__name__).info("The images of %s are in %s.", table.path, table.folder)
     source = TableSource([table], data)
     name = posixpath.basename(table.path)
-    if not select_split(source, data["split"]) and splits.matching([name], data["split"]):
+    if not select_split(source, data) and splits.matching([name], data["split"]):
         source.split = data["split"]
     return source
 
 
-def select_split(source: TableSource, split: str) -> bool:
+def select_split(source: TableSource, data: Mapping[str, Any]) -> bool:
     """Keeps one split of a file whose entries name theirs. Returns whether it is such a file."""
     if not all(table.document and "split" in table.layout.names for table in source.tables):
         return False
     column = [name for table in source.tables for name in table.column("split")]
-    if not any(column):
-        return False
-    wanted = splits.choose(sorted({x or "train" for x in column}), split, source.tables[0].path)
+    if data["edition"] > 2 or not any(column):  # Since then, `marks` does it for all sources.
+        return any(column)
+    wanted = splits.choose(sorted({x or "train" for x in column}), data, source.tables[0].path)
     source.keep((name or "train") in wanted for name in column)
-    source.split = split
+    source.split = data["split"]
     return True
 
 

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxmem.data import fingerprint
+from jaxmem.data import fingerprint, splits
 from jaxmem.data.records import NO_CAPTION, BadRecord, Example
-from jaxmem.data.sources import files, holdout, leftovers
-from jaxmem.data.sources.listing import Listing, some
+from jaxmem.data.sources import counts, files, holdout, leftovers, marks
+from jaxmem.data.sources.listing import Listing, some, stem
 from jaxmem.data.sources.sidecars import Sidecars
 
 SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 CLASS_CAPTION = "label"
 """The `caption_key` that asks for the names of the subfolders, whatever else is there."""
+_PROBES = 16
 
 
 class FolderSource:
@@ -38,6 +39,7 @@ class FolderSource:
         )
         self._named = not (self.captioned or self._sidecars.in_doubt)
         self.renumber(classes if labelled and self._key != NO_CAPTION else [])
+        self._has_json = any(files.suffix(name) == "json" for name in listing.others)
         # One string of bytes is far smaller than a list, and quick to pickle.
         entries = [os.fsencode(f"{i}\0{c}") for i, c in zip(images, captions, strict=True)]
         self._entries, self._starts = b"".join(entries), np.cumsum([0, *map(len, entries)])
@@ -67,6 +69,28 @@ class FolderSource:
 
     def image_hashes(self) -> np.ndarray:
         return holdout.hashes(self._names(index)[0] for index in range(len(self)))
+
+    def image_paths(self) -> Iterator[str]:
+        return map(self.record_name, range(len(self)))
+
+    def split_marks(self) -> np.ndarray:
+        """Returns the split in the .json file of each image, if a sample of them names any."""
+
+        def fields(index: int) -> dict[str, Any]:
+            image, caption = self._names(index)
+            is_json = files.suffix(caption) == "json"
+            return self._sidecars.fields(caption if is_json else f"{stem(image)}.json")
+
+        probed = fingerprint.evenly(len(self) if self._has_json else 0, _PROBES)
+        names = splits.split_columns(sorted({name for index in probed for name in fields(index)}))
+        if not names:
+            return marks.NONE
+
+        def cells(index: int) -> list[object]:
+            return list(map(fields(index).get, names))
+
+        rows = counts.each(cells, range(len(self)), self.remote)
+        return splits.column_marks(dict(zip(names, zip(*rows, strict=True), strict=True)))
 
     def excerpts(self) -> Iterator[bytes]:
         yield self._entries

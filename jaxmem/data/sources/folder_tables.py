@@ -51,7 +51,10 @@ def search(listing: Listing, folders: Sequence[str], data: Mapping[str, Any]) ->
     if named:
         if not splits.matching(named, split) and splits.matching(folders, split):
             return None
-        chosen = splits.choose(named, split, listing.path)
+        chosen = splits.choose(named, data, listing.path)
+    is_split = bool(named)
+    if chosen and not (named or tables or folders):
+        chosen, is_split = splits.choose_files(chosen, data, listing.path)
     if not tables and not _are_parts_of_one([by_name[name] for name in chosen]):
         if not named:
             listing.notes.append(
@@ -59,15 +62,15 @@ def search(listing: Listing, folders: Sequence[str], data: Mapping[str, Any]) ->
                 "as data.path."
             )
             return None
-        chosen = [splits.one(chosen, split, listing.path)]
+        chosen = [splits.one(chosen, data, listing.path)]
     if not chosen:
         return None
     own = [by_name[name] for name in chosen]
-    source = _source(listing, own, found, folders, data, is_split=bool(named))
+    source = _source(listing, own, found, folders, data, is_split=is_split)
     if source is None:
         return None
     logging.getLogger(__name__).info("Reading %s through %s.", listing.path, some(chosen))
-    if source.class_names and named:
+    if source.class_names and len(own) < len(found) and (named or data["edition"] > 2):
         source.renumber(TableSource(found, data).class_names or source.class_names)
     return source
 
@@ -84,14 +87,14 @@ def _source(
     source, split = TableSource(own, data), data["split"]
     if is_split:
         source.split = split
-    elif not annotations.select_split(source, split) and folders:
+    elif not annotations.select_split(source, data) and folders and not _names_it(source, data):
         roots = {folder: _plain(f"{listing.path}/{folder}") + "/" for folder in folders}
         homes = [
             next((folder for folder, root in roots.items() if path.startswith(root)), "")
             for path in map(_plain, source.image_paths())
         ]
         if any(homes):
-            wanted = splits.one(folders, split, listing.path)
+            wanted = splits.one(folders, data, listing.path)
             source.keep(home == wanted or (not home and split == "train") for home in homes)
             if wanted not in homes:
                 return None
@@ -102,6 +105,14 @@ def _source(
     unlisted = [name for name in images if _plain(f"{listing.path}/{name}") not in used]
     listing.leave_out(unlisted, "images", f"they are not listed in {some([x.path for x in own])}")
     return source
+
+
+def _names_it(source: TableSource, data: Mapping[str, Any]) -> bool:
+    """Whether a column names the split, which then counts for more than the images' folders."""
+    if data["edition"] < 3:
+        return False
+    cells = set(source.split_marks().tolist())
+    return len(cells) > 1 and bool(splits.matching(cells, data["split"], data["edition"]))
 
 
 def _metadata(names: Sequence[str]) -> list[str]:

@@ -27,7 +27,7 @@ from jaxmem.runtime.devices import cache_folder
 
 Index = dict[str, np.ndarray]
 
-_FORMAT = 3
+_FORMAT = 4
 """Raise this when the content of any index changes."""
 _COMPRESSED: dict[bytes, Callable[..., Any]] = {
     rb"\x1f\x8b": gzip.open,
@@ -56,12 +56,18 @@ def index_of(
             return stored
         index: dict[str, Any] = build(local, *options)
         local.check_unchanged()
-        try:
-            _write(path, lambda out: np.savez(out, **index))
-        except OSError as error:
-            cause = error.strerror
-            _warn_once(f"Cannot keep indexes in {path.parent} ({cause}). Set XDG_CACHE_HOME.")
+        _store(path, index)
     return index
+
+
+def remembered(digest: str, build: Callable[[], np.ndarray]) -> np.ndarray:
+    """Returns `build()`, or what it gave before. The `digest` covers all that it depends on."""
+    path = cache_folder() / "data" / f"{digest[:32]}-{_FORMAT}.npz"
+    stored = _load(path)
+    if not stored:
+        stored = {"array": build()}
+        _store(path, stored)
+    return stored["array"]
 
 
 def copy_of(file: File, convert: Callable[..., object], *options: Hashable) -> File:
@@ -124,6 +130,13 @@ def _load(path: Path) -> Index:
     ):
         return dict(stored)
     return {}
+
+
+def _store(path: Path, index: dict[str, Any]) -> None:
+    try:
+        _write(path, lambda out: np.savez(out, **index))
+    except OSError as error:
+        _warn_once(f"Cannot keep indexes in {path.parent} ({error.strerror}). Set XDG_CACHE_HOME.")
 
 
 def _write(path: Path, write: Callable[[IO[bytes]], object]) -> None:

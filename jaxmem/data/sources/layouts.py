@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxmem.data import records, splits
 from jaxmem.data.records import NO_CAPTION, Source
-from jaxmem.data.sources import files, folder_tables, leftovers, mask_folder, table
+from jaxmem.data.sources import files, folder_tables, leftovers, marks, mask_folder, table
 from jaxmem.data.sources.folder import CLASS_CAPTION, SPLIT_NAMES, FolderSource
 from jaxmem.data.sources.listing import Listing, is_parquet, outside_of, some
 from jaxmem.data.sources.shards import ShardSource
@@ -26,7 +26,8 @@ def open_folder(path: str, data: Mapping[str, Any]) -> Source:
     try:
         resumed = data["edition"] == 1 and data["split"] == "train"
         source = _open_first_edition(listing, data) if resumed else None
-        return _open(listing, data) if source is None else source
+        source = _open(listing, data) if source is None else source
+        return marks.select(source, data, path, listing)
     finally:
         leftovers.note_images(listing)
         for note in list(dict.fromkeys(listing.notes))[-_MAX_NOTES:]:
@@ -70,6 +71,8 @@ def _open(listing: Listing, data: Mapping[str, Any]) -> Source:
                 return source
     if folders:
         return _open_split(listing, folders, data)
+    if listing.test_folders():
+        return _open_around_tests(listing, data)
     if not listing.images:
         kinds = collections.Counter(map(files.suffix, listing.names)).most_common(8)
         found = ", ".join(f"{count} .{kind}" for kind, count in kinds) or "none"
@@ -86,8 +89,8 @@ def _open(listing: Listing, data: Mapping[str, Any]) -> Source:
 
 def _open_split(listing: Listing, folders: list[str], data: Mapping[str, Any]) -> Source:
     """Opens the folder of one split, with the class numbers that all of them share."""
-    chosen = splits.one(folders, data["split"], listing.path)
-    part, whole = listing.under(chosen), {**data, "split": "train"}
+    chosen = splits.one(folders, data, listing.path)
+    part, whole = listing.under(chosen), _inside(chosen, data)
     part.outside, part.notes = listing.whole(outside_of(folders, listing.others)), listing.notes
     strays = outside_of(folders, [*listing.images, *listing.shards])
     listing.leave_out(strays, "images or shards", f"they are in none of {', '.join(folders)}")
@@ -96,10 +99,35 @@ def _open_split(listing: Listing, folders: list[str], data: Mapping[str, Any]) -
         found = {chosen: set(source.class_names)}
         for other in set(folders) - {chosen}:
             with contextlib.suppress(UserError):  # It is raised when that split is used.
-                found[other] = set(getattr(_open(listing.under(other), whole), "class_names", ()))
+                opened = _open(listing.under(other), _inside(other, data))
+                found[other] = set(getattr(opened, "class_names", ()))
         source.renumber(_shared_classes(found, chosen))
     source.split = data["split"]
     return source
+
+
+def _inside(folder: str, data: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the entry that reads the whole of a split's folder, whatever its files are called."""
+    return {**data, "split": "train", "named": splits.is_test(folder)}
+
+
+def _open_around_tests(listing: Listing, data: Mapping[str, Any]) -> Source:
+    """Opens all but the folders like `test`, or one of those if it is asked for."""
+    tests = listing.test_folders()
+    rest = listing.without(tests)
+    if rest.images and not splits.matching(tests, data["split"], data["edition"]):
+        why = f"they are validation or test data, which data.split={tests[0]} reads"
+        listing.leave_out(tests, "folders", why)
+        return _open(rest, data)
+    chosen = splits.one(tests, data, listing.path)
+    part = listing.under(chosen)
+    part.notes = listing.notes
+    source = _open(part, _inside(chosen, data))
+    if isinstance(source, FolderSource) and source.class_names:
+        folders = splits.matching(rest.split_folders(), "train")
+        trained = FolderSource(rest.under(folders[0]) if folders else rest, data).class_names
+        source.renumber(trained + sorted(set(source.class_names) - set(trained)))
+    return marks.chosen_as(source, data["split"])
 
 
 def _open_beside_captions(listing: Listing, folder: str, data: Mapping[str, Any]) -> Source | None:
@@ -125,7 +153,7 @@ def _open_masks(listing: Listing, pair: tuple[str, str], data: Mapping[str, Any]
     paths, folders = listing.whole(pair), listing.under(pair[0]).split_folders()
     if len(folders) < 2:
         return mask_folder.MaskFolderSource(paths[0], paths[1], data["edition"])
-    chosen = splits.one(folders, data["split"], paths[0])
+    chosen = splits.one(folders, data, paths[0])
     images, masks = (f"{path}/{chosen}" for path in paths)
     source: Any = mask_folder.MaskFolderSource(images, masks, data["edition"])
     source.split = data["split"]
@@ -138,8 +166,10 @@ def _open_shards(listing: Listing, data: Mapping[str, Any]) -> Source:
     titles = [re.sub(r"\d+", "", name) for name in listing.shards]
     named = splits.among(set(titles))
     if len(named) < 2:
-        return ShardSource(listing.whole(listing.shards), data)
-    wanted = splits.choose(named, data["split"], listing.path)
+        names, are_split = splits.choose_files(listing.shards, data, listing.path)
+        shards = ShardSource(listing.whole(names), data)
+        return marks.chosen_as(shards, data["split"]) if are_split else shards
+    wanted = splits.choose(named, data, listing.path)
     pairs = list(zip(listing.shards, titles, strict=True))
     listing.leave_out(
         [x for x, title in pairs if title not in named], "shards", "they name no split"

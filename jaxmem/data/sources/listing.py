@@ -54,6 +54,20 @@ class Listing:
         inner = self.under(top).split_folders()
         return [f"{top}/{name}" for name in inner] if len(inner) > 1 else []
 
+    def test_folders(self) -> list[str]:
+        """Returns the folders like `test` that lie among others, such as those of classes."""
+        if self._edition < 3:
+            return []
+        tops = sorted({name.partition("/")[0] for name in self.images if "/" in name})
+        marks = splits.path_marks([f"{top}/" for top in tops])
+        return [top for top, mark in zip(tops, marks, strict=True) if splits.is_test(mark)]
+
+    def without(self, folders: Sequence[str]) -> "Listing":
+        """Returns the listing of all else, which adds to the same notes."""
+        rest = Listing(self.path, outside_of(folders, self.names), self._edition)
+        rest.outside, rest.notes = self.outside, self.notes
+        return rest
+
     def leave_out(self, names: Sequence[str], what: str, why: str) -> None:
         """Counts and names files that are not used."""
         if names:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -64,7 +64,8 @@ class MaskFolderSource:
                 f"are {image_names[:1]} and {mask_names[:1]}. "
                 "data.path and data.mask_path choose the two folders."
             )
-        if len(splits := {name.partition("/")[0].lower() for name in pairs} & SPLIT_NAMES) > 1:
+        splits = {name.partition("/")[0].lower() for name in pairs} & SPLIT_NAMES
+        if len(splits) > 1 and edition < 3:  # Since then, `marks` chooses one.
             raise UserError(
                 f"{images} holds the splits {', '.join(sorted(splits))}. Give one of them as "
                 "data.path, and its masks as data.mask_path."
@@ -97,6 +98,9 @@ class MaskFolderSource:
 
     def image_hashes(self) -> np.ndarray:
         return holdout.hashes(map(os.fsdecode, self._names[:, 0]))
+
+    def image_paths(self) -> Iterator[str]:
+        return (self._paths(index)[0] for index in range(len(self)))
 
     def _paths(self, index: int) -> list[str]:
         pairs = zip(self._folders, self._names[index], strict=True)

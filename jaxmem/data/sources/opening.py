@@ -6,13 +6,15 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from jaxmem.config.defaults import DATA_KEYS, default_values
+from jaxmem.config.defaults import DATA_KEYS
+from jaxmem.data import splits
 from jaxmem.data.records import Source
-from jaxmem.data.sources import files, holdout, paths
+from jaxmem.data.sources import holdout, paths
 from jaxmem.data.sources.counts import EXACT
-from jaxmem.data.sources.mask_folder import MaskFolderSource
+from jaxmem.data.sources.marks import Chosen
 from jaxmem.data.sources.mixture import Mixture
 from jaxmem.data.sources.sharded import Sharded
+from jaxmem.data.sources.subset import Subset
 from jaxmem.errors import UserError, unknown
 from jaxmem.runtime.registry import Registry
 
@@ -41,7 +43,7 @@ def check_data(data: Mapping[str, Any]) -> None:
     if not isinstance(data, Mapping):
         raise UserError(f'data must be like dict(name="digit_strips", split="test"), not {data!r}.')
     for key, value in data.items():
-        if value and key not in DATA_KEYS:
+        if value and key not in DATA_KEYS and key != "holdout_from":
             raise unknown("data option", key, DATA_KEYS)
     if not data.get("name") and not data.get("path"):
         raise UserError(
@@ -72,37 +74,34 @@ def check_data(data: Mapping[str, Any]) -> None:
 def open_source(data: Mapping[str, Any]) -> Source:
     """Opens a config's `data` entry: its `path`, else the data set of its `name`."""
     check_data(data)
-    return _open(data, exact=True)
+    return _open(data, training=False)
 
 
 def open_for_training(data: Mapping[str, Any]) -> Source:
     """Like `open_source`, but many shards are not counted first, so the length may be inexact."""
     check_data(data)
-    return _open(data, exact=bool(data.get("holdout")) or data.get("edition") == 1)
+    return _open(data, training=True)
 
 
-def _open(data: Mapping[str, Any], exact: bool) -> Source:
-    data = {**data, **{k: v for k, v in default_values(DATA_KEYS).items() if not data.get(k)}}
+def _open(data: Mapping[str, Any], training: bool) -> Source:
+    data = splits.with_defaults(data)
     split, share = data["split"], data["holdout"]
-    heldout = split == "heldout" and share > 0
-    stored = "train" if heldout else split
+    exact = not training or share > 0 or data["edition"] == 1
+    heldout = split == splits.HELDOUT and share > 0
+    stored = data["holdout_from"] if heldout else split
     whole = {**data, "split": stored, "holdout": 0}
+    request = whole | {"training": training, "named": False}
     where = os.fspath(data["path"] or data["name"])
     parts: list[Source] = []
     weights: list[float] = []
     groups: list[int] = []
     if data["mask_path"]:
-        masks = os.fspath(data["mask_path"])
-        parts = [MaskFolderSource(files.absolute(where), files.absolute(masks), data["edition"])]
+        parts = [paths.open_masks(where, os.fspath(data["mask_path"]), request)]
     elif data["path"]:
         weights = _weights(data)
         for pattern, total in zip(_patterns(data), _totals(data), strict=True):
-            opened = paths.open_path(pattern, whole | {"num_examples": EXACT if exact else total})
-            if (
-                not exact
-                and total not in (0, EXACT)
-                and not (len(opened) == 1 and isinstance(opened[0], Sharded))
-            ):
+            opened = paths.open_path(pattern, request | {"num_examples": EXACT if exact else total})
+            if not exact and total not in (0, EXACT) and not _is_sharded(opened):
                 raise UserError(
                     f"data.num_examples is for one set of tar or Parquet shards, which {pattern} "
                     "is not. Leave it unset, or give 0 for that part."
@@ -115,21 +114,27 @@ def _open(data: Mapping[str, Any], exact: bool) -> Source:
         from jaxmem.data.sources.tfds_source import open_tfds  # TFDS takes seconds to import.
 
         parts = [open_tfds(whole)]
-    if data["path"] and stored != "train" and not all(hasattr(part, "split") for part in parts):
+    if data["path"] and stored != "train" and not all(isinstance(x, Chosen) for x in parts):
         raise UserError(
             f'{where} has no split {split!r}. Its one split is "train"; data.holdout=0.1 sets a '
             'tenth of that aside as "heldout". --config.evals.NAME=None switches an evaluator off.'
         )
     if not (total := sum(map(len, parts))):
         raise UserError(f"{where} has no examples.")
-    if share and stored.startswith("train"):
-        parts = [holdout.split(part, share, heldout=heldout) for part in parts]
+    if splits.is_divided(data, training=training):
+        copies = bool(data["path"]) and data["edition"] > 2  # Other data is hashed by content.
+        parts = holdout.divide(parts, share, heldout=heldout, copies=copies)
         if not any(map(len, parts)):
             raise UserError(
                 f"data.holdout={share} leaves none of the {total} examples of {where} for the "
                 f"split {split!r}. {'Raise' if heldout else 'Lower'} it, or add data."
             )
     return parts[0] if len(parts) == 1 else _mixed(parts, groups, weights, data["edition"])
+
+
+def _is_sharded(parts: list[Source]) -> bool:
+    whole = parts[0].whole if isinstance(parts[0], Subset) else parts[0]
+    return len(parts) == 1 and isinstance(whole, Sharded)
 
 
 def _mixed(parts: list[Source], groups: list[int], weights: list[float], edition: int) -> Source:

@@ -3,12 +3,14 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxmem.data import notices
 from jaxmem.data.records import Source
+from jaxmem.errors import UserError
 
 SHARDS_AT_ONCE = 8
 WINDOW = 8192
@@ -106,6 +108,53 @@ class Blocks:
         return int(_group(self, seed, epoch, group)[place - starts[group]])
 
 
+class CountedWhenReached:
+    """The order of `Blocks` for shards whose sizes are learnt only as the stream gets to them.
+
+    Each record comes once before any comes again, whatever was `expected`. A position depends on
+    the sizes of all shards before it, so there are no lanes.
+    """
+
+    def __init__(self, expected: Sequence[int]) -> None:
+        self._expected = Blocks(expected)
+        self.locality = self._expected.locality._replace(near=True)
+        self._sizes: dict[int, int] = {}
+        self._starts: dict[tuple[int, int], list[int]] = {}
+        self._total = 0
+
+    def locate(self, seed: int, position: int, count: Callable[[int], int]) -> tuple[int, int]:
+        """Returns the shard and the place in it. `count` gives a shard's true size."""
+        epoch, place = divmod(position, self._total) if self._total else (0, position)
+        chosen, firsts, _ = _epoch(self._expected, seed, epoch)
+        starts = self._starts.get((seed, epoch), [0])
+        while starts[-1] <= place and len(starts) < len(firsts):
+            shards = chosen[firsts[len(starts) - 1] : firsts[len(starts)]].tolist()
+            self._sizes |= {shard: count(shard) for shard in shards if shard not in self._sizes}
+            starts = [*starts, starts[-1] + sum(self._sizes[shard] for shard in shards)]
+            self._starts = {(seed, epoch): starts}
+        if starts[-1] <= place:
+            self._note_total(starts[-1])
+            return self.locate(seed, position, count)
+        group = bisect.bisect_right(starts, place) - 1
+        shards = chosen[firsts[group] : firsts[group + 1]].tolist()
+        sizes = tuple(self._sizes[shard] for shard in shards)
+        blocks, shuffled = _shuffled_group(sizes, seed, epoch, group)
+        member, place = blocks.locate(int(shuffled[place - starts[group]]))
+        return shards[member], place
+
+    def _note_total(self, total: int) -> None:
+        if not total:
+            raise UserError("The shards have no examples. Check input.data.path.")
+        if total != len(self._expected):
+            notices.warn_once(
+                f"total_{total}_{len(self._expected)}",
+                f"The shards have {total:,} examples, but an epoch was taken to be "
+                f"{len(self._expected):,}. Each still comes once before any comes again. "
+                f"In a new run, input.data.num_examples={total} makes the epochs exact.",
+            )
+        self._total = total
+
+
 def record_at(source: Source, seed: int, position: int, *, mixed: bool = False) -> int:
     """Follows the source's own order if it has one, else shuffles all records anew in each epoch.
 
@@ -162,11 +211,25 @@ def _epoch(blocks: Blocks, seed: int, epoch: int) -> tuple[np.ndarray, np.ndarra
 
 @functools.lru_cache(maxsize=2 * _MOST_LANES)
 def _group(blocks: Blocks, seed: int, epoch: int, group: int) -> np.ndarray:
-    """Returns the records of a group in order. Window k holds the k-th part of each block."""
-    random = _random(seed, epoch, group)
+    """Returns the records of a group in order."""
     chosen, firsts, _ = _epoch(blocks, seed, epoch)
     members = chosen[firsts[group] : firsts[group + 1]]
     runs = [np.arange(blocks.starts[block], blocks.starts[block + 1]) for block in members]
+    return _in_windows(runs, _random(seed, epoch, group))
+
+
+@functools.lru_cache(maxsize=8)
+def _shuffled_group(
+    sizes: tuple[int, ...], seed: int, epoch: int, group: int
+) -> tuple[Blocks, np.ndarray]:
+    """Like `_group`, with the records numbered within the group."""
+    blocks = Blocks(sizes)
+    runs = [np.arange(a, b) for a, b in itertools.pairwise(blocks.starts) if b > a]
+    return blocks, _in_windows(runs, _random(seed, epoch, group))
+
+
+def _in_windows(runs: list[np.ndarray], random: np.random.RandomState) -> np.ndarray:
+    """Shuffles windows, and the records in each. Window k holds the k-th part of each run."""
     count = -(-sum(map(len, runs)) // WINDOW)
     windows = np.concatenate([np.arange(len(run)) * count // len(run) for run in runs])
     keys = random.permutation(count)[windows] + random.random_sample(len(windows))

@@ -15,9 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from jaxmem.data import splits
 from jaxmem.data.records import BadRecord, Example
-from jaxmem.data.sources import counts, holdout, order, parquet_columns, rows
+from jaxmem.data.sources import counts, holdout, marks, order, parquet_columns, rows
 from jaxmem.data.sources.files import File
+from jaxmem.data.sources.index_cache import Index, index_of
 from jaxmem.data.sources.parquet_columns import Layout
 from jaxmem.data.sources.sharded import Reader, Sharded
 from jaxmem.errors import UserError
@@ -38,6 +40,9 @@ class ParquetSource(Sharded):
     ) -> None:
         with _opened(File.at(paths[0])) as first:
             self._layout = Layout.of(first.schema_arrow, data, paths[0])
+            self._marked = data["edition"] > 2 and bool(_marks_in(first).size)
+        if self._marked:
+            data = {**data, "num_examples": counts.EXACT}
         super().__init__(paths, data, _to_arrow, has_footers=True)
         chosen, _, names = self._layout
         labels: set[Any] = set(range(len(names)))
@@ -65,6 +70,12 @@ class ParquetSource(Sharded):
                     yield _bytes(cell) or rows.image_name(cell)
 
         return holdout.hashes(x for shard in range(len(self._files)) for x in images(shard))
+
+    def split_marks(self) -> np.ndarray:
+        if not self._marked:
+            return marks.NONE
+        parts = counts.each(lambda x: index_of(x, _index_marks)["marks"], self._files, self.remote)
+        return marks.joined(parts, self.blocks.sizes)
 
     def _record_in_epoch(self, seed: int, position: int) -> int:
         every: Any = self.blocks if self.locality else range(len(self))
@@ -118,6 +129,20 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
 def _distinct(column: str, file: File) -> list[Any]:
     with _opened(file) as parquet:
         return [x for cells in parquet.read([column]).columns for x in cells.unique().to_pylist()]
+
+
+def _index_marks(file: File) -> Index:
+    with _opened(file) as parquet:
+        return {"marks": _marks_in(parquet)}
+
+
+def _marks_in(parquet: pq.ParquetFile) -> np.ndarray:
+    names = splits.split_columns(parquet.schema_arrow.names)
+    if not names:
+        return marks.NONE
+    failures = parquet_columns.has_failures(parquet.schema_arrow)
+    table = _downloaded(parquet.read([*names, "status"])) if failures else parquet.read(names)
+    return splits.column_marks({name: table[name].to_pylist() for name in names})
 
 
 @functools.lru_cache(maxsize=256)

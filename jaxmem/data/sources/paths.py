@@ -1,15 +1,21 @@
 """Decides what kind of source a `data.path` is."""
 
+import contextlib
+import os
+import posixpath
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import braceexpand
 
+from jaxmem.data import splits
 from jaxmem.data.records import Source
-from jaxmem.data.sources import annotations, files, layouts, table
-from jaxmem.data.sources.listing import is_parquet, is_shard
+from jaxmem.data.sources import annotations, files, layouts, marks, table
+from jaxmem.data.sources.listing import Listing, is_parquet, is_shard
+from jaxmem.data.sources.mask_folder import MaskFolderSource
 from jaxmem.data.sources.shards import ShardSource
+from jaxmem.data.sources.subset import Subset
 from jaxmem.data.sources.table_file import TableFile
 from jaxmem.errors import UserError
 from jaxmem.runtime import hub
@@ -19,22 +25,112 @@ _MAX_FILES = 10**6
 _BRACE_TOKEN = re.compile(r"\\.|\{(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\}|[{,}]")
 
 
+class _Match(NamedTuple):
+    """A file or folder, and what the user typed for it, which may hold `*` but no braces."""
+
+    path: str
+    typed: str
+
+    @classmethod
+    def literal(cls, path: str) -> "_Match":
+        return cls(path, path)
+
+    def is_spelled_out(self) -> bool:
+        """Whether it took no `*` to match a word such as `test`, as with `test-*.tar`."""
+        if "*" not in self.typed:
+            return True
+        start = len(_fixed_folder([self.typed]))
+        return _test_words(self.path[start:]) <= _test_words(self.typed[start:])
+
+    def is_named_test(self) -> bool:
+        """Whether the user asked for validation or test data, as with `test.csv` or `val/*.tar`."""
+        folder, name = posixpath.split(self.typed)
+        if not files.suffix(name):
+            return splits.is_test_folder(name)
+        return splits.is_test(name) or splits.is_test_folder(posixpath.basename(folder))
+
+
+def _test_words(path: str) -> set[str]:
+    return {splits.mark(name) for name in path.split("/") if splits.is_test(name)}
+
+
 def open_path(pattern: str, data: Mapping[str, Any]) -> list[Source]:
     """Opens one part of a path: one source for all its shards or tables, else one for each match.
 
     `data` is a config's entry of that name, with every key set.
     """
-    name = _hub_id(pattern, data["edition"])
-    paths = [hub.dataset_folder(name)] if name else _expand(pattern)
-    if all(map(is_shard, paths)):
-        return [ShardSource(paths, data)]
+    try:
+        return _open_split(pattern, data)
+    except splits.NoSuchSplit as fault:
+        if data["edition"] < 3:
+            raise
+        # The hub calls a lone file `train` or `test`, even if a column in it has all the splits.
+        with contextlib.suppress(UserError):
+            parts = _open_split(pattern, {**data, "split": "train", "named": True})
+            wholes = [part.whole if isinstance(part, Subset) else part for part in parts]
+            if all(marks.names_split(whole, data) for whole in wholes):
+                return [marks.select(whole, data, pattern) for whole in wholes]
+        raise fault from None
+
+
+def open_masks(images: str, masks: str, data: Mapping[str, Any]) -> Source:
+    """Opens the folders of `data.path` and `data.mask_path`."""
+    images, masks = files.absolute(images), files.absolute(masks)
+    source = MaskFolderSource(images, masks, data["edition"])
+    data = {**data, "named": splits.is_test_folder(posixpath.basename(images))}
+    return marks.select(source, data, images, Listing(images, [], data["edition"]))
+
+
+def _open_split(pattern: str, data: Mapping[str, Any]) -> list[Source]:
+    hub_id = _hub_id(pattern, data["edition"])
+    matches = [_Match.literal(hub.dataset_folder(hub_id))] if hub_id else _expand(pattern)
+    paths = [match.path for match in matches]
+    is_named = all(match.is_named_test() for match in matches)
+    data = {**data, "named": data["named"] or is_named}
     if all(map(is_parquet, paths)) and not files.is_folder(paths[0]):  # As Spark names a folder.
-        return [layouts.open_parquet(paths, data, typed=True)]
-    if len(paths) > 1 and all(map(_TABLE.search, paths)):
-        tables = table.open_files(paths, data)
-        groups = [[x] for x in tables] if data["edition"] == 1 else [tables]
-        return [table.TableSource(group, data) for group in groups]
-    return [_open_one(path, data) for path in paths]
+        return [marks.select(layouts.open_parquet(paths, data, typed=True), data, pattern)]
+    root = _fixed_folder([match.typed for match in matches])
+    by_name = {match.path.removeprefix(root): match for match in matches}
+    names, are_split = splits.choose_files(
+        [path.removeprefix(root) for path in paths],
+        data,
+        root,
+        lambda name: by_name[name].is_spelled_out(),
+    )
+    chosen = [by_name[name].path for name in names]
+    others = sorted(set(paths) - set(chosen))
+    if not are_split:
+        return _open_all(chosen, others, data)
+    parts = _open_all(chosen, others, {**data, "named": True})
+    return [marks.chosen_as(part, data["split"]) for part in parts]
+
+
+def _fixed_folder(patterns: list[str]) -> str:
+    """Returns the folder that they all start with, up to its last slash and before any wildcard."""
+    common = os.path.commonprefix(patterns)  # noqa: RUF071 (it keeps gs://)
+    if "*" in common:
+        common = re.split(r"[*?\[]", common)[0]
+    return common[: common.rfind("/") + 1]
+
+
+def _open_all(paths: list[str], other_splits: list[str], data: Mapping[str, Any]) -> list[Source]:
+    if all(map(is_shard, paths)):
+        return [marks.select(ShardSource(paths, data), data, _in_words(paths))]
+    if len(paths + other_splits) == 1 or not all(map(_TABLE.search, paths)):
+        return [_open_one(path, data) for path in paths]
+    tables = table.open_files(paths, data)
+    if data["edition"] == 1:
+        return [table.TableSource([found], data) for found in tables]
+    source = table.TableSource(tables, data)
+    if source.class_names and other_splits:  # A class has the same number in every split.
+        others = table.try_files(list(filter(_TABLE.search, other_splits)), data)
+        every = tables + [found for found in others if isinstance(found, TableFile)]
+        source.renumber(table.TableSource(every, data).class_names or source.class_names)
+    return [marks.select(source, data, _in_words(paths))]
+
+
+def _in_words(paths: list[str]) -> str:
+    return f"the files from {paths[0]} on" if paths[1:] else paths[0]
 
 
 def _hub_id(pattern: str, edition: int) -> str:
@@ -47,24 +143,24 @@ def _hub_id(pattern: str, edition: int) -> str:
     return pattern if hub.is_id(pattern) else ""
 
 
-def _expand(pattern: str) -> list[str]:
+def _expand(pattern: str) -> list[_Match]:
     """Expands braces and `*`, unless a file has that very name."""
     pattern = files.absolute(pattern) if "{" not in pattern else pattern
     if not set("{*") & set(pattern) or files.exists(pattern):
-        return [files.absolute(pattern)]
+        return [_Match.literal(files.absolute(pattern))]
     try:
         names = list(braceexpand.braceexpand(pattern)) if _count(pattern) <= _MAX_FILES else []
     except (IndexError, RecursionError, ValueError):
         raise UserError(f"The braces in {pattern} are not like {{0000..0575}}.") from None
     if not names:
         raise UserError(f"{pattern} stands for more than {_MAX_FILES:,} files. Check its braces.")
-    paths = []
+    found = []
     for name in map(files.absolute, names):
         matches = files.matching(name) if "*" in name else [name]
         if not matches:
             raise UserError(f"No file matches {name}.")
-        paths += matches
-    return paths
+        found += [_Match(path, name) for path in matches]
+    return found
 
 
 def _count(pattern: str) -> int:
@@ -87,18 +183,22 @@ def _count(pattern: str) -> int:
 
 def _open_one(path: str, data: Mapping[str, Any]) -> Source:
     if not files.is_folder(path):
-        file = files.File.at(path)
-        head = file.read(0, 262)
-        if is_shard(path) or head[257:] == b"ustar":
-            return ShardSource([path], data)
-        if head.startswith(b"PAR1\x15"):
-            return layouts.open_parquet([path], data)
-        found = TableFile(file, data)
-        if found.document:
-            return annotations.open_document(found, data)
-        return table.TableSource([found], data)
+        return marks.select(_open_file(path, data), data, path)
     if all(files.exists(f"{path}/{name}.json") for name in ("dataset_info", "features")):
         from jaxmem.data.sources.tfds_source import open_prepared  # TFDS takes seconds to import.
 
         return open_prepared(path, data)
     return layouts.open_folder(path, data)
+
+
+def _open_file(path: str, data: Mapping[str, Any]) -> Source:
+    file = files.File.at(path)
+    head = file.read(0, 262)
+    if is_shard(path) or head[257:] == b"ustar":
+        return ShardSource([path], data)
+    if head.startswith(b"PAR1\x15"):
+        return layouts.open_parquet([path], data)
+    found = TableFile(file, data)
+    if found.document:
+        return annotations.open_document(found, data)
+    return table.TableSource([found], data)

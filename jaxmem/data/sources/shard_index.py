@@ -2,19 +2,19 @@
 
 import collections
 import contextlib
+import io
 import json
 import os
 import posixpath
 import tarfile
-import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from jaxmem.data import images
+from jaxmem.data import images, splits
 from jaxmem.data.records import MAX_RECORD_BYTES, NO_CAPTION
-from jaxmem.data.sources import columns, files
+from jaxmem.data.sources import checksums, columns, files
 from jaxmem.data.sources.files import File
 from jaxmem.data.sources.index_cache import Index
 from jaxmem.errors import UserError
@@ -24,7 +24,7 @@ _TEXTS = ("txt", "caption", "text")
 _NOTES = ("readme", "license", "licence")
 _PROBES = 32
 _MAX_LINKS = 8
-_FINGERPRINT_BYTES = 4096
+_HEAD_BYTES = 4 * 2**20
 
 
 class Member(NamedTuple):
@@ -51,12 +51,14 @@ def build_index(file: File, image_key: str, caption_key: str, where: str) -> Ind
             raise _no_pairs(where, [name for name, _ in members], samples, image_key)
         samples = _mark_truncation(stream, samples, file.size)
         prints = [_fingerprint(stream, sample, image_key) for sample in samples]
+        marks = _split_marks(stream, samples)
     numbers = {field: number for number, field in enumerate(fields)}
     rows = [(numbers[f], *member) for sample in samples for f, member in sample.members.items()]
     return {
         "keys": np.array([os.fsencode(sample.key) for sample in samples], bytes),
         "faults": np.array([FAULTS.index(sample.fault) for sample in samples], np.uint8),
         "fingerprints": np.array(prints, np.uint32),
+        "marks": marks,
         "starts": np.cumsum([0] + [len(sample.members) for sample in samples], dtype=np.uint32),
         "members": np.array(rows, [("field", "u4"), ("offset", "i8"), ("size", "i8")]),
         "fields": np.array(fields, str),
@@ -207,7 +209,34 @@ def _mark_truncation(stream: IO[bytes], samples: list[Sample], size: int) -> lis
 
 
 def _fingerprint(stream: IO[bytes], sample: Sample, image_key: str) -> int:
-    """Returns a number that copies of an image share, from its size and its middle."""
-    offset, size = sample.members.get(image_field(sample.members, image_key) or "", Member(0, 0))
-    stream.seek(offset + max(size - _FINGERPRINT_BYTES, 0) // 2)
-    return zlib.crc32(stream.read(min(size, _FINGERPRINT_BYTES)), size % 2**32)
+    image = sample.members.get(image_field(sample.members, image_key) or "", Member(0, 0))
+    return checksums.checksum(stream, *image)
+
+
+def _split_marks(stream: IO[bytes], samples: list[Sample]) -> np.ndarray:
+    """Returns the split in each sample's .json member, if some of the first or last name one."""
+
+    def fields(sample: Sample) -> dict[str, Any]:
+        offset, size = sample.members.get("json", Member(0, 0))
+        stream.seek(offset)
+        return json_fields(stream.read(min(size, MAX_RECORD_BYTES))) if size else {}
+
+    probed = samples[:_PROBES] + samples[-_PROBES:]
+    names = splits.split_columns(sorted({name for sample in probed for name in fields(sample)}))
+    return splits.column_marks({x: _each_field(map(fields, samples), x) for x in names})
+
+
+def _each_field(objects: Iterable[dict[str, Any]], name: str) -> Iterator[object]:
+    return (fields.get(name) for fields in objects)
+
+
+def names_splits(file: File) -> bool:
+    """Whether the first samples of a shard name their split. It reads only the file's start."""
+    head = io.BytesIO(file.read(0, _HEAD_BYTES))
+    with contextlib.suppress(tarfile.TarError, EOFError), tarfile.open(fileobj=head) as archive:
+        for info in archive:
+            member = archive.extractfile(info) if info.isreg() else None
+            if member and files.suffix(info.name) == "json":
+                fields = json_fields(member.read(_HEAD_BYTES))
+                return bool(splits.column_marks({k: [v] for k, v in fields.items()}).size)
+    return False

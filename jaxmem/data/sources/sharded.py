@@ -10,7 +10,7 @@ from typing import Any
 from jaxmem.data.records import BadRecord, Example, attempt
 from jaxmem.data.sources import counts, files
 from jaxmem.data.sources.files import File
-from jaxmem.data.sources.order import Blocks, Locality
+from jaxmem.data.sources.order import Blocks, CountedWhenReached, Locality
 from jaxmem.data.sources.spool import Convert, Spool
 from jaxmem.errors import UserError
 
@@ -22,7 +22,8 @@ class Sharded(abc.ABC):
 
     Where a count is wrong, the shard's records take those places in rotation: each epoch goes on
     where the last left off. So that a read knows the epoch, `record_at` adds it to the index in
-    multiples of the length.
+    multiples of the length. Shards that are counted when they are reached need no rotation, and use
+    those multiples to reach the records beyond their expected number.
     """
 
     def __init__(
@@ -34,13 +35,27 @@ class Sharded(abc.ABC):
     ) -> None:
         self._files, self.remote = File.all_at(paths), any(map(files.is_remote, paths))
         self._spool, self._warned = Spool(self._files, convert), False
-        sizes, self._slack = counts.of_shards(
-            self._files, data["num_examples"], self._count, has_footers
-        )
+        counted = counts.of_shards(self._files, data, self._count, has_footers)
         if empty := next((file for file in self._files if not file.size), None):
             raise UserError(f"{empty.path} is empty. Copy it again, or leave it out.")
-        self.blocks = Blocks(sizes, bool(data["resample"]), data["edition"])
+        self._number(counted, data)
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether every shard's number of records is certain."""
+        return self._slack is None
+
+    def _count_all(self, data: Mapping[str, Any]) -> None:
+        sizes = counts.each(self._count, range(len(self._files)), self.remote)
+        self._number(counts.Counts(sizes), data)
+
+    def _number(self, counted: counts.Counts, data: Mapping[str, Any]) -> None:
+        self._slack = counted.slack
+        self.blocks = Blocks(counted.sizes, bool(data["resample"]), data["edition"])
         self.locality: Locality | None = self.blocks.locality
+        self._as_reached = CountedWhenReached(counted.sizes) if counted.when_reached else None
+        if self._as_reached:
+            self.locality = self._as_reached.locality
 
     @abc.abstractmethod
     def _count(self, shard: int) -> int:
@@ -81,6 +96,10 @@ class Sharded(abc.ABC):
         self._spool.expect(self._files[self._shard(index)])
 
     def record_at(self, seed: int, position: int) -> int:
+        if self._as_reached:
+            shard, place = self._as_reached.locate(seed, position, self._count)
+            lap, place = divmod(place, self.blocks.sizes[shard])
+            return lap * len(self) + self.blocks.starts[shard] + place
         laps = 0 if self._slack is None else position - position % len(self)
         return laps + self._record_in_epoch(seed, position)
 
@@ -90,9 +109,9 @@ class Sharded(abc.ABC):
 
     def excerpts(self) -> Iterator[bytes]:
         # A shard that was not counted may prove damaged, and the run resumes once it is replaced.
-        is_counted = self._slack is None
         yield repr(self.blocks.sizes).encode()
-        yield from files.excerpts(self._files if is_counted else [self._files[0], self._files[-1]])
+        ends = [self._files[0], self._files[-1]]
+        yield from files.excerpts(self._files if self.is_counted else ends)
 
     def _record_in_epoch(self, seed: int, position: int) -> int:
         return self.blocks.record_at(seed, position)
@@ -105,14 +124,14 @@ class Sharded(abc.ABC):
         start, expected = self.blocks.starts[shard], self.blocks.sizes[shard]
         if self._slack is None:
             return shard, [range(len(self))[index] - start for index in indices]
-        if (
-            abs((found := self._count(shard)) - expected) > self._slack * expected
-            and not self._warned
-        ):
+        found = self._count(shard)
+        is_off = abs(found - expected) > self._slack * expected
+        if is_off and not (self._warned or self._as_reached):
             self._warned = True
             logging.getLogger(__name__).warning(
                 "%s has %d examples, where %d were expected. Such a shard gives the expected "
-                "number in each epoch, and all its examples come in turn.",
+                "number in each epoch, and all its examples come in turn. With "
+                "input.data.num_examples=exact, each example comes once in every epoch.",
                 *(self._files[shard].path, found, expected),
             )
         for later in range(shard, shard + len(self._files)):

@@ -8,8 +8,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from jaxmem.data import splits
 from jaxmem.data.records import BadRecord, Example
-from jaxmem.data.sources import columns, files, holdout, index_cache, shard_index
+from jaxmem.data.sources import columns, counts, files, holdout, index_cache, marks, shard_index
 from jaxmem.data.sources.index_cache import Index
 from jaxmem.data.sources.sharded import Reader, Sharded
 from jaxmem.data.sources.text import Decoder
@@ -23,11 +24,29 @@ class ShardSource(Sharded):
         self._keys = data["image_key"] or usual, data["caption_key"]
         self._decoder = Decoder(f"the shards from {paths[0]} on", data["encoding"])
         self._lines = data["caption_lines"]
+        self._guarded = data["edition"] > 2 and data["training"] and data["split"] == "train"
+        self._guarded &= not data["named"]
         super().__init__(paths, data)
+        if self._guarded and not self.is_counted and self._is_worth_counting():
+            self._count_all(data)
 
     def image_hashes(self) -> np.ndarray:
-        prints = (self._index(shard)["fingerprints"].tolist() for shard in range(len(self._files)))
-        return holdout.hashes(str(number) for numbers in prints for number in numbers)
+        return holdout.hashes(map(str, self.image_checksums().tolist()))
+
+    def image_checksums(self) -> np.ndarray:
+        return np.concatenate([self._index(x)["fingerprints"] for x in range(len(self._files))])
+
+    def split_marks(self) -> np.ndarray:
+        """Shards that are not counted give none, and refuse test samples as they are read."""
+        if not self.is_counted:
+            return marks.NONE
+        parts = [self._index(shard)["marks"] for shard in range(len(self._files))]
+        return marks.joined(parts, self.blocks.sizes)
+
+    def _is_worth_counting(self) -> bool:
+        """Whether the samples name their splits, and are few enough to be sorted out first."""
+        is_small = not self.remote and len(self) <= counts.PATIENT_EXAMPLES
+        return is_small and shard_index.names_splits(self._files[0])
 
     def _count(self, shard: int) -> int:
         return len(self._index(shard)["keys"])
@@ -46,6 +65,9 @@ class ShardSource(Sharded):
             yield functools.partial(self._example, self._index(shard), stream)
 
     def _example(self, index: Index, stream: IO[bytes], place: int) -> Example:
+        is_unsorted = self._guarded and not self.is_counted and index["marks"].size
+        if is_unsorted and splits.is_test(index["marks"][place]):
+            raise BadRecord("marked as test data", "data.num_examples=exact leaves those out")
         example = _members(index, stream, place)
         image = shard_index.image_field(example, self._keys[0])
         if image is None:

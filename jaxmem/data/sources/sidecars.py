@@ -58,6 +58,11 @@ class Sidecars:
             value = value[found[0]] if found else None
         return columns.caption_of(value)
 
+    def fields(self, name: str) -> dict[str, Any]:
+        """Returns the object in a .json file. It is empty if there is none."""
+        value = attempt(self._json, name)
+        return value if isinstance(value, dict) else {}
+
     def note_more_lines(self, names: list[str], listing: Listing) -> None:
         """Counts the files whose later lines are not used, in a sample if there are many."""
         texts = [name for name in names if name and files.suffix(name) != "json"]

@@ -1,15 +1,16 @@
 """CSV, TSV and JSON tables whose rows name image files."""
 
 import concurrent.futures
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxmem.data import fingerprint
+from jaxmem.data import fingerprint, splits
 from jaxmem.data.records import BadRecord, Example, attempt
-from jaxmem.data.sources import files, rows, table_index
+from jaxmem.data.sources import files, marks, rows, table_index
 from jaxmem.data.sources.files import File
 from jaxmem.data.sources.index_cache import Index, index_of
 from jaxmem.data.sources.order import Blocks
@@ -100,7 +101,17 @@ class TableSource:
                 yield ascii([name, row.get(caption), row.get(label)]).encode()
 
     def image_paths(self) -> Iterator[str]:
-        """Yields the image of each row, kept or not, as a normalised path from the root."""
+        """Yields the image of each row that is kept, as a normalised path from the root."""
+        paths = self._all_image_paths()
+        if self._kept is None:
+            return paths
+        return itertools.compress(paths, np.isin(np.arange(len(self._blocks)), self._kept))
+
+    def split_marks(self) -> np.ndarray:
+        found = marks.joined([_marks_of(table) for table in self.tables], self._blocks.sizes)
+        return found[self._kept] if found.size and self._kept is not None else found
+
+    def _all_image_paths(self) -> Iterator[str]:
         for table in self.tables:
             for name in map(rows.image_name, table.column(table.layout.columns.image)):
                 path = os.path.join(table.folder, name.replace("\\", "/"))
@@ -123,3 +134,15 @@ class TableSource:
 def _hash_images(file: File, layout: table_index.Layout, path: str) -> Index:
     names = table_index.column(file, layout, layout.columns.image, path)
     return {"hashes": rows.path_hashes(names, os.path.dirname(path))}
+
+
+def _marks_of(table: TableFile) -> np.ndarray:
+    if not splits.split_columns(table.layout.names):
+        return marks.NONE
+    return index_of(table.text, _index_marks, table.layout, table.path)["marks"]
+
+
+def _index_marks(file: File, layout: table_index.Layout, path: str) -> Index:
+    names = [name for name in layout.names if name not in layout.columns]
+    cells = {name: table_index.column(file, layout, name, path) for name in names}
+    return {"marks": splits.column_marks(cells)}

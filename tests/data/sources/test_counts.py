@@ -3,11 +3,14 @@
 import collections
 import json
 import logging
+import pickle
 
+import mock_buckets
 import pytest
 from source_files import shard, write
 
-from jaxmem.data import open_source, records
+from jaxmem.data import open_source, parse_pp, records
+from jaxmem.data.loader.stream import Stream
 from jaxmem.data.sources import counts, order, shard_index
 from jaxmem.data.sources.opening import open_for_training
 from jaxmem.errors import UserError
@@ -129,3 +132,71 @@ def test_a_total_is_refused_where_it_would_not_be_the_total(tmp_path):
     write(tmp_path, {f"{x}/0.tar": shard("ab") for x in "ab"})
     with pytest.raises(UserError, match="for one set of tar or Parquet shards"):
         open_for_training(dict(path=tmp_path / "*", num_examples=4))
+
+
+def uneven(shards):
+    """Returns shards of 1 to 7 examples, and all their captions."""
+    keys = [[f"{n}-{k}" for k in range(1 + n * n % 11 % 7)] for n in range(shards)]
+    contents = {f"{n:02}.tar": shard(own) for n, own in enumerate(keys)}
+    return contents, sorted(f"{key}.txt" for own in keys for key in own)
+
+
+def epoch(source, number=0):
+    """Returns the captions of one epoch, as batches of 16 take them."""
+    stream = Stream(pickle.loads(pickle.dumps(source)), parse_pp(""), 3, 16)
+    positions = range(number * len(source), (number + 1) * len(source))
+    return [x["caption"] for x in records.read(source, [*map(stream.record_at, positions)])]
+
+
+@pytest.mark.parametrize("shards", [20, 70])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_with_the_true_total_each_example_comes_once_an_epoch(tmp_path, indexed, shards, mixed):
+    contents, expected = uneven(shards)
+    write(tmp_path, contents | {"more/a.tar": shard("a")})
+    data = dict(path=f"{tmp_path}/*.tar", num_examples=len(expected))
+    if mixed:
+        data = dict(path=f"{tmp_path}/*.tar::{tmp_path}/more", num_examples=[len(expected), 0])
+        expected.append("a.txt")
+    source = open_for_training(data)
+    assert len(indexed) <= 4
+    assert sorted(epoch(source, 2)) == sorted(epoch(source)) == expected
+    assert epoch(source, 1) != epoch(source)
+    assert sorted(epoch(open_for_training(data | dict(edition=2)))) != expected
+
+
+def test_uneven_shards_in_a_bucket_are_counted_first(tmp_path):
+    contents, expected = uneven(20)
+    with mock_buckets.serving("s3", tmp_path) as server:
+        mock_buckets.fill(server, contents)
+        source = open_for_training(dict(path="s3://bucket/*.tar", num_examples=len(expected)))
+        assert sorted(epoch(source)) == expected
+
+
+def test_full_shards_and_a_last_one_need_no_counting_and_keep_their_lanes(tmp_path, indexed):
+    write(tmp_path, {f"{n:02}.tar": shard(range(2 if n == 69 else 9)) for n in range(70)})
+    source = open_for_training(dict(path=tmp_path, num_examples=69 * 9 + 2))
+    assert (source.blocks.sizes, source.locality.lanes, len(indexed)) == ([9] * 69 + [2], 8, 2)
+
+
+def test_without_a_total_uneven_shards_are_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr(counts, "_QUICK_EXAMPLES", 0)
+    contents, expected = uneven(20)
+    write(tmp_path, contents)
+    assert sorted(epoch(open_for_training(dict(path=tmp_path)))) == expected
+
+
+def test_under_a_wrong_total_no_example_comes_again_before_all_have_come(tmp_path, caplog):
+    contents, expected = uneven(20)
+    write(tmp_path, contents)
+    source = open_for_training(dict(path=tmp_path, num_examples=30))
+    assert sorted(captions(source, range(2 * len(expected)))) == sorted(2 * expected)
+    assert f"num_examples={len(expected)} makes the epochs exact" in caplog.text
+
+
+def test_where_an_epoch_cannot_be_exact_the_run_says_so(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(counts, "_MOST_WHEN_REACHED", 0)
+    monkeypatch.setattr(counts, "PATIENT_EXAMPLES", 0)
+    contents, expected = uneven(20)
+    write(tmp_path, contents)
+    open_for_training(dict(path=tmp_path, num_examples=len(expected)))
+    assert "one epoch leaves out some examples" in caplog.text

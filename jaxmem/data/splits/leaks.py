@@ -1,125 +1,23 @@
-"""Decides which examples are for training, which are held out, and which are for testing.
+"""Whether an evaluation would by mistake score examples that a run trained on."""
 
-Sources only report the names that they find, of files, folders and cells. What a name means, which
-of them `data.split` takes, and whether an evaluation scores training data is all settled here.
-"""
-
-import collections
 import fnmatch
 import glob
 import itertools
-import logging
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import braceexpand
 
-from jaxmem.config.defaults import DATA_KEYS, default_values
-from jaxmem.errors import UserError
+from jaxmem.data.splits.choosing import Data, for_evaluator, with_defaults
+from jaxmem.data.splits.heldout import is_divided
+from jaxmem.data.splits.names import HELDOUT, is_test_folder, kind
 
-Data = Mapping[str, Any]
-"""A config's `data` entry."""
-
-HELDOUT = "heldout"
-"""The split that `data.holdout` sets aside."""
-
-_KINDS = {
-    **dict.fromkeys(("train", "training", "restval"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-_WORD = re.compile(rf"(?<![a-z])({'|'.join(_KINDS)})(?=(set|data|images)?(?![a-z]))")
 _SLICE = re.compile(r"(.+)\[(-?[\d_.]+%?)?:(-?[\d_.]+%?)?\]")
 _NOMINAL_SIZE = 10**12
 """Slices in one unit can be compared without knowing the true size of their split."""
 _NAMES_COMPARED = 100_000
-
-
-def kind(name: str) -> str:
-    """Returns "train", "validation" or "test" for a name like `captions_val2017`, else ""."""
-    word = _WORD.search(name.lower())
-    return _KINDS[word[1]] if word else ""
-
-
-def among(folders: Collection[str]) -> list[str]:
-    """Returns the folders that are splits. A class such as `train` or `test_tube` is none."""
-    alike = collections.defaultdict(list)
-    for name in sorted(filter(kind, folders)):
-        alike[re.sub(r"[\W\d_]", "", _WORD.sub("", name.lower(), count=1))].append(name)
-    if len(alike[""]) == len(folders):
-        return alike[""]
-    found = max(alike.values(), key=len)
-    return found if len(set(map(kind, found))) > 1 and 2 * len(found) >= len(folders) else []
-
-
-def matching(names: Iterable[str], split: str) -> list[str]:
-    """Returns the names that `split` means. `val` means `valid` too, and `val2017` only that."""
-    split = split.lower()
-    if split in _KINDS and split != "restval":
-        return [name for name in names if kind(name) == _KINDS[split]]
-    word = re.compile(rf"(?<![a-z\d]){re.escape(split)}(?![a-z\d])")
-    return [name for name in names if word.search(name.lower())]
-
-
-def choose(names: Collection[str], split: str, where: str) -> list[str]:
-    """Like `matching`, but never empty. Data with one split gives that in place of "train"."""
-    if found := matching(names, split):
-        return found
-    listing = ", ".join(list(names)[:20])
-    if split != "train" or len(set(map(kind, names))) > 1:
-        raise UserError(
-            f"{where} has no split {split!r}. It has {listing}. Choose one with data.split."
-        )
-    logging.getLogger(__name__).warning("%s has no training split, so %s is read.", where, listing)
-    return list(names)
-
-
-def one(names: Collection[str], split: str, where: str) -> str:
-    """Like `choose`, where there must be no doubt."""
-    found = choose(names, split, where)
-    if len(found := [name for name in found if name.lower() == split.lower()] or found) > 1:
-        raise UserError(
-            f"{where}: the split {split!r} could be {' or '.join(found[:20])}. Give more of its "
-            "name as data.split, or its whole path as data.path."
-        )
-    return found[0]
-
-
-def with_defaults(data: Data) -> dict[str, Any]:
-    """Returns a `data` entry with every key set. Empty values count as unset."""
-    defaults = default_values(DATA_KEYS) | {"holdout_from": "train"}
-    return {**data, **{key: value for key, value in defaults.items() if not data.get(key)}}
-
-
-def for_evaluator(train_data: Data, eval_data: Data) -> dict[str, Any]:
-    """Completes an evaluator's `data`. With no `name` or `path`, it is a split of the run's data.
-
-    Its held-out share then comes from the split that the run trains on, whatever that is called.
-    """
-    if eval_data.get("name") or eval_data.get("path"):
-        return dict(eval_data)
-    train = with_defaults(train_data)
-    if train["holdout"] and train["edition"] > 2 and train["split"] not in ("train", HELDOUT):
-        return {**train_data, "holdout_from": train["split"], **eval_data}
-    return {**train_data, **eval_data}
-
-
-def is_divided(data: Data, *, training: bool) -> bool:
-    """Whether `data.holdout` takes its share from the split that is asked for.
-
-    An evaluator inherits the share from the run, and still scores a test split whole.
-    """
-    split = data["split"]
-    if not data["holdout"]:
-        return False
-    if split == HELDOUT or split.startswith("train"):
-        return True
-    if data["edition"] < 3:
-        return False
-    return training or split == data["holdout_from"] or kind(split) == "train"
 
 
 def leak(train_data: Data, eval_data: Data) -> str | None:
@@ -200,11 +98,13 @@ def _file_leak(train: Data, scored: Data) -> str | None:
             )
         return None
     for pattern, other in itertools.product(own, others):
-        if kind(os.path.basename(other)) not in ("validation", "test") or own == [other]:
+        is_test = kind(os.path.basename(other)) in ("validation", "test")
+        if not is_test or own == [other] or other.endswith(".parquet"):
             continue
         is_named = any(_names(name, other) for name in _expanded(pattern))
-        is_swept_up = train["edition"] < 3 and _covers(pattern, other) and "*" in pattern
-        if (is_named or is_swept_up) and not other.endswith(".parquet"):
+        takes_all = "*" in pattern or not _has_training_split(pattern)
+        is_swept_up = train["edition"] < 3 and takes_all and _covers(pattern, other)
+        if is_named or is_swept_up:
             return f"The run trained on {train['path']}, which takes in {other}. {remedy}"
     return None
 
@@ -216,14 +116,24 @@ def _names(name: str, other: str) -> bool:
 
 
 def _took_everything(train: Data, scored: Data) -> bool:
-    """Whether an earlier edition read the test split too, as it knew fewer marks of splits."""
+    """Whether the run's "train" was the test split, or took it in as earlier editions did."""
+    patterns = _patterns(train)
+    if all(map(_is_test_by_name, patterns)):
+        return True
     if train["edition"] > 2:
         return False
-    patterns = _patterns(train)
     if not any(map(_has_training_split, patterns)):
         return True
     unmarked = re.compile(r"\.(tar|tgz|csv|tsv|jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
     return scored["edition"] > 2 and any(map(unmarked.search, patterns))
+
+
+def _is_test_by_name(pattern: str) -> bool:
+    """Whether it is a folder like `test` or files like `test-*.tar`, with no splits inside."""
+    name = os.path.basename(pattern)
+    if os.path.isdir(pattern):
+        return is_test_folder(name) and not any(map(kind, os.listdir(pattern)))
+    return "{" not in name and is_test_folder(os.path.splitext(name)[0])
 
 
 def _has_training_split(pattern: str) -> bool:
@@ -321,6 +231,7 @@ def _covers(pattern: str, other: str) -> bool:
     for name, path in itertools.product(_expanded(pattern), {others[0], others[-1]}):
         if path == name or path.startswith(f"{name}/"):
             return True
-        if "*" in name and fnmatch.fnmatchcase(path, name):
+        is_as_deep = "**" in name or name.count("/") == path.count("/")
+        if "*" in name and is_as_deep and fnmatch.fnmatchcase(path, name):
             return True
     return False

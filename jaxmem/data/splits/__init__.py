@@ -1,0 +1,63 @@
+"""Decides which examples are for training, which are held out, and which are for testing.
+
+Sources only report what they find: the names of files and folders, the cells of a column, and a
+hash of each image. What those mean is settled here, for every kind of source alike.
+
+- `names` recognises a split in a name.
+- `choosing` says which files, folders and rows `data.split` takes.
+- `heldout` says which images `data.holdout` sets aside.
+- `leaks` says whether an evaluation scores what a run trained on.
+
+Each rule that `data.edition=3` added is off for earlier editions, whose runs must resume on the
+examples that they began with.
+"""
+
+from jaxmem.data.splits.choosing import (
+    Data,
+    NoSuchSplit,
+    choose,
+    choose_files,
+    choose_rows,
+    for_evaluator,
+    one,
+    with_defaults,
+)
+from jaxmem.data.splits.heldout import is_divided, is_held_out, with_copies_together
+from jaxmem.data.splits.leaks import leak
+from jaxmem.data.splits.names import (
+    HELDOUT,
+    among,
+    column_marks,
+    is_test,
+    is_test_folder,
+    kind,
+    mark,
+    matching,
+    path_marks,
+    split_columns,
+)
+
+__all__ = [
+    "HELDOUT",
+    "Data",
+    "NoSuchSplit",
+    "among",
+    "choose",
+    "choose_files",
+    "choose_rows",
+    "column_marks",
+    "for_evaluator",
+    "is_divided",
+    "is_held_out",
+    "is_test",
+    "is_test_folder",
+    "kind",
+    "leak",
+    "mark",
+    "matching",
+    "one",
+    "path_marks",
+    "split_columns",
+    "with_copies_together",
+    "with_defaults",
+]

@@ -1,0 +1,154 @@
+"""Recognises splits in the names of folders and files, and in the cells of a column."""
+
+import collections
+import functools
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import numpy as np
+
+HELDOUT = "heldout"
+"""The split that `data.holdout` sets aside."""
+
+_KINDS = {
+    **dict.fromkeys(("train", "training", "restval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_RARER_KINDS = {
+    **dict.fromkeys(("trainval", "trainaug"), "train"),
+    **dict.fromkeys(("eval", "evaluation", "validate", "minival"), "validation"),
+    **dict.fromkeys(("holdout", "heldout", "held_out", "held-out", "hold_out"), "test"),
+}
+_WORD = re.compile(rf"(?<![a-z])({'|'.join(_KINDS)})(?=(set|data|images)?(?![a-z]))")
+_RARER_WORD = re.compile(rf"(?<![a-z])({'|'.join(_RARER_KINDS)})(?=(set|data)?(?![a-z]))")
+_FILLER = re.compile(r"[\W\d_]|sets?|data(set)?|images?|imgs?|split|shards?|public|private")
+_ALSO_CLASSES = ("valid", "dev")
+"""Folders of these names are taken for splits only beside a training split."""
+_DIGITS = re.compile(r"\d+")
+_FILE = re.compile(r"\.[a-z]\w*$", re.IGNORECASE)
+_COLUMN = re.compile(r"(data|dataset|traintest|trainval|trainvaltest)?splits?(name|type)?")
+_VAGUE_COLUMN = re.compile(r"(sub|data|image)?set|partition|usage|phase|stage|fold|mode|traintest")
+_FLAG_COLUMN = re.compile(r"is(train|training|val|validation|test|testing)(set|image)?")
+_LONGEST_CELL = 32
+
+
+def kind(name: str) -> str:
+    """Returns "train", "validation" or "test" for a name like `captions_val2017`, else ""."""
+    word = _WORD.search(name.lower())
+    return _KINDS[word[1]] if word else ""
+
+
+def mark(name: str) -> str:
+    """Like `kind`, but also knows rarer words, such as `eval` and `PublicTest`."""
+    return _mark(_DIGITS.sub("0", name))  # Thousands of shards differ only in their numbers.
+
+
+@functools.lru_cache(maxsize=1024)
+def _mark(name: str) -> str:
+    rarer = _RARER_WORD.search(name.lower())
+    return kind(name) or (_RARER_KINDS[rarer[1]] if rarer else kind(_spaced(name)))
+
+
+def is_test(name: str) -> bool:
+    """Whether the name is that of a validation or test split."""
+    return mark(name) in ("validation", "test")
+
+
+def is_test_folder(name: str) -> bool:
+    """Whether a folder's name says nothing else, as `test2017` does and `test_tube` does not."""
+    return is_test(name) and not _rest(name) and name.lower() not in _ALSO_CLASSES
+
+
+def among(folders: Collection[str]) -> list[str]:
+    """Returns the folders that are splits. A class such as `train` or `test_tube` is none."""
+    alike = collections.defaultdict(list)
+    for name in sorted(filter(kind, folders)):
+        alike[re.sub(r"[\W\d_]", "", _WORD.sub("", name.lower(), count=1))].append(name)
+    if len(alike[""]) == len(folders):
+        return alike[""]
+    found = max(alike.values(), key=len)
+    return found if len(set(map(kind, found))) > 1 and 2 * len(found) >= len(folders) else []
+
+
+def matching(names: Iterable[str], split: str, edition: int = 2) -> list[str]:
+    """Returns the names that `split` means. `val` means `valid` too, and `val2017` only that."""
+    split, kind_of = split.lower(), mark if edition > 2 else kind
+    if split in _KINDS and split != "restval":
+        return [name for name in names if kind_of(name) == _KINDS[split]]
+    word = re.compile(rf"(?<![a-z\d]){re.escape(split)}(?![a-z\d])")
+    return [name for name in names if word.search(name.lower())]
+
+
+def path_marks(paths: Sequence[str], *, images: bool = False) -> list[str]:
+    """Returns the part of each relative path that names its split, or "" if no part does.
+
+    Any such word marks a shard or table. The name of a folder, or of one of the `images`, may
+    instead describe its content, so it needs a training split that is named alike. `test` does not.
+    """
+    folders = {name for path in paths for name in path.split("/")[:-1]}
+    last = {path.rpartition("/")[2] for path in paths}
+    stored = set() if images else set(filter(_FILE.search, last))
+    if not images:
+        folders |= last - stored
+    marking = {*filter(mark, stored), *filter(is_test_folder, folders), *_alike(folders)}
+    if images:
+        titles = {name: _DIGITS.sub("", name) for name in last}
+        named = set(among(set(titles.values())))
+        if len(set(map(kind, named))) > 1:
+            marking |= {name for name, title in titles.items() if title in named}
+    tests = set(filter(is_test, marking))
+
+    def deciding(path: str) -> str:
+        parts = [name for name in path.split("/") if name in marking]
+        return next((name for name in parts if name in tests), parts[0] if parts else "")
+
+    return [deciding(path) for path in paths] if marking else [""] * len(paths)
+
+
+def split_columns(names: Iterable[str]) -> list[str]:
+    """Returns the columns or fields that may hold each row's split, the likeliest first."""
+    names = list(names)
+    patterns = _COLUMN, _FLAG_COLUMN, _VAGUE_COLUMN
+    return [name for pattern in patterns for name in names if pattern.fullmatch(_letters(name))]
+
+
+def column_marks(columns: Mapping[str, Iterable[object]]) -> np.ndarray:
+    """Returns each row's split as text, from the first of the `split_columns` that holds splits.
+
+    A column with a vague name, such as `set`, must hold nothing else. The array is empty if no
+    column holds splits.
+    """
+    for name in split_columns(columns):
+        cells = ["" if x is None else str(x).strip()[:_LONGEST_CELL] for x in columns[name]]
+        values = set(cells) - {""}
+        flag = _FLAG_COLUMN.fullmatch(_letters(name))
+        if flag:
+            yes, no = flag[1], "test" if kind(flag[1]) == "train" else "train"
+            meanings = dict.fromkeys(("1", "1.0", "true", "yes"), yes) | {"": ""}
+            return np.array([meanings.get(cell.lower(), no) for cell in cells], str)
+        if values and (_COLUMN.fullmatch(_letters(name)) or all(map(mark, values))):
+            return np.array(cells, str)
+    return np.array([], str)
+
+
+def _alike(folders: Collection[str]) -> list[str]:
+    """Returns names like `seg_train` and `seg_test`, which differ only in their split."""
+    groups = collections.defaultdict(list)
+    for name in filter(mark, folders):
+        groups[_rest(name)].append(name)
+    return [name for group in groups.values() if len(set(map(mark, group))) > 1 for name in group]
+
+
+def _rest(name: str) -> str:
+    """Returns what a name says beside its split."""
+    words = _RARER_WORD.sub("", _WORD.sub("", _spaced(name).lower()))
+    return _FILLER.sub("", words)
+
+
+def _spaced(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()
