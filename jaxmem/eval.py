@@ -1,6 +1,7 @@
-"""Runs a config's evaluators on the newest checkpoint in --workdir, or else on its model_init.
+"""Runs a config's evaluators on a checkpoint in --workdir, or else on its model_init.
 
-python -m jaxmem.eval --config configs/siglip_digits.py --workdir runs/mine
+python -m jaxmem.eval --workdir runs/mine --step best    # with the run's stored config
+python -m jaxmem.eval --config configs/siglip_finetune.py --config.input.data.path=pairs.csv
 """
 
 import json
@@ -10,22 +11,34 @@ from jaxmem.runtime import cli, devices
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.Parser("eval", __doc__)
+    parser = cli.Parser("eval", __doc__, stored=True)
     parser.add_argument("--workdir", metavar="DIR", help="the folder of a training run")
+    parser.add_argument("--step", metavar="N|best", help="the checkpoint, if not the newest")
     cli.add_devices(parser)
     args = parser.parse(argv)
+    if args.step and not args.workdir:
+        parser.error("--step needs the --workdir that has that checkpoint")
 
     devices.import_jax()
     from jaxmem.config import load_config
     from jaxmem.loop.offline import evaluate
     from jaxmem.runtime import hosts
-    from jaxmem.workdir import storage_faults
+    from jaxmem.workdir import runs, storage_faults
+    from jaxmem.workdir.checkpoint import saved_steps
+    from jaxmem.workdir.reopening import reopen
+    from jaxmem.workdir.steps import chosen_step
 
     storage_faults.silence_orbax()
-    config = load_config(args.config, args.overrides)
+    step = chosen_step(runs.locate(args.workdir), args.step) if args.step else 0
+    if args.config:
+        config = load_config(args.config, args.overrides)
+    else:
+        workdir = runs.locate(args.workdir)
+        config = reopen(workdir, args.overrides, step or max(saved_steps(workdir), default=0))
     hosts.join(args)
-    devices.cache_compiles(local := devices.start(args.fake_devices, config.fake_devices))
-    metrics = evaluate(config, local, args.workdir)
+    local = devices.start(args.fake_devices, config.fake_devices)
+    devices.cache_compiles(local)
+    metrics = evaluate(config, local, args.workdir, step, args.overrides)
     if hosts.leads():
         print(json.dumps(metrics, indent=2))
     return 0

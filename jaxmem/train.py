@@ -1,6 +1,7 @@
 """Trains a model, or resumes the run in --workdir.
 
 python -m jaxmem.train --config configs/siglip_digits.py --config.loss.collective=psum
+python -m jaxmem.train --workdir runs/mine    # resumes it with its stored config
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from jaxmem.runtime import cli, devices
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.Parser("train", __doc__, epilog=levers.manual())
+    parser = cli.Parser("train", __doc__, stored=True, epilog=levers.manual())
     parser.add_argument(
         "--workdir", metavar="DIR", help="for logs and checkpoints (default: a new one in runs/)"
     )
@@ -40,10 +41,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     from jaxmem.loop import fitting, training
     from jaxmem.loop.memory import DoesNotFit
     from jaxmem.runtime import hosts
-    from jaxmem.workdir import claim, storage_faults
+    from jaxmem.workdir import claim, runs, storage_faults
+    from jaxmem.workdir.reopening import reopen
 
     storage_faults.silence_orbax()
-    config = load_config(args.config, args.overrides)
+    if args.config:
+        config = load_config(args.config, args.overrides)
+    else:
+        config = reopen(runs.locate(args.workdir), args.overrides)
     hosts.join(args)
     local = devices.start(args.fake_devices, config.fake_devices)
     devices.cache_compiles(local)

@@ -1,8 +1,9 @@
 """Evaluates weights outside training: a checkpoint of a run, or `model_init`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from etils import epath
 from ml_collections import ConfigDict
 
 from jaxmem import trees
@@ -13,42 +14,87 @@ from jaxmem.runtime import hosts
 from jaxmem.step import lora
 from jaxmem.step.builder import Step
 from jaxmem.step.settings import with_data
+from jaxmem.trainer import Variables
+from jaxmem.workdir import claim, leaks, runs
 from jaxmem.workdir.checkpoint import read_variables
 from jaxmem.workdir.resuming import with_edition
-from jaxmem.workdir.runs import differences, locate, stored_config
 
 
-def evaluate(config: ConfigDict, devices: Sequence[Any], path: str | None) -> dict[str, float]:
-    """Returns `step` and the metrics of the workdir's newest checkpoint, or of `model_init`."""
+def evaluate(
+    config: ConfigDict,
+    devices: Sequence[Any],
+    path: str | None,
+    checkpoint: int = 0,
+    overridden: Collection[str] = (),
+) -> dict[str, float]:
+    """Returns `step` and the metrics of a workdir's checkpoint, or of `model_init`.
+
+    Args:
+        config: Has the evaluators.
+        devices: Those of all hosts, which call this together.
+        path: The workdir, or None for `model_init`.
+        checkpoint: Its step, or 0 for the newest.
+        overridden: The dotted keys that the user has set, which the run's values do not replace.
+    """
     if not any(config.evals.values()):
         raise UserError("The config has no evals, so there is nothing to run.")
-    if not path and not config.model_init:
+    if path:
+        workdir = runs.locate(path)
+        with claim.watching(workdir):
+            return _of_checkpoint(config, devices, workdir, checkpoint, overridden)
+    if not config.model_init:
         raise UserError("There are no weights to evaluate. Give --workdir, or set model_init.")
-    # The training batch matters here only as a limit, so it need not suit these devices.
-    unit = len(devices) * (config.memory.microbatch or 1)
-    batch = -(-config.input.batch_size // unit) * unit
-    workdir = locate(path) if path else None
-    done, variables = read_variables(workdir) if workdir else (0, None)
-    config = with_edition(workdir, config) if workdir else config
-    config = with_data(config, earlier=stored_config(workdir, done) if workdir else None)
-    step = Step(override(config, {"input.batch_size": batch}), devices)
+    step = _step(with_data(config), devices)
+    evaluation = Evaluation(step, None, config.input.batch_size)
+    return {"step": 0, **evaluation.run(step.init_variables(step.pretrained()), 0)}
+
+
+def _of_checkpoint(
+    config: ConfigDict,
+    devices: Sequence[Any],
+    workdir: epath.Path,
+    checkpoint: int,
+    overridden: Collection[str],
+) -> dict[str, float]:
+    done, variables = read_variables(workdir, checkpoint)
+    if any(other != [done] for other in hosts.everyone(done)):
+        raise RunFailed(f"The hosts found different checkpoints in {workdir}. Try again.")
+    config = leaks.with_runs_holdout(workdir, config, done, overridden)
+    config = with_edition(workdir, config, done)
+    config = with_data(config, earlier=runs.stored_config(workdir, done))
+    step = _step(config, devices)
     evaluation = Evaluation(step, workdir, config.input.batch_size)
-    if workdir is None or variables is None:
-        variables = step.pretrained()
-    else:
-        if any(other != [done] for other in hosts.everyone(done)):
-            raise RunFailed(f"The hosts found different checkpoints in {path}. Try again.")
-        found, wanted = (trees.flatten(x._asdict()) for x in (variables, step.state.variables))
-        if mismatch := trees.describe_mismatch(found, wanted):
-            raise UserError(f"The checkpoint in {path} is not of this config's model:{mismatch}")
-        compared = r"model\.|input\.pp$" + (r"|lora\.alpha$" if lora.is_wanted(config) else "")
-        ignored = rf"(?!{compared}).*|.*(dropout|_init|_std)"
-        if changed := differences(workdir, config, ignored, done):
-            raise UserError(f"The run in {path} had other settings. Repeat its overrides:{changed}")
-    averaged = evaluation.on_ema if workdir else []
+    _check_model(step, variables, workdir, done)
+    leaks.refuse(config, leaks.trained_on(workdir, done, config))
+
+    averaged = evaluation.on_ema
     others = [name for name, x in config.evals.items() if x is not None and name not in averaged]
     metrics = evaluation.run(step.init_variables(variables), done, others)
-    if workdir and averaged:
-        variables = read_variables(workdir, done, averaged=True)[1]
-        metrics |= evaluation.run(step.init_variables(variables), done, averaged)
+    if averaged:
+        variables = step.init_variables(read_variables(workdir, done, averaged=True)[1])
+        # These parameters are their own averages.
+        metrics |= evaluation.run(variables, done, averaged, trees.flatten(variables.params))
     return {"step": done, **metrics}
+
+
+def _step(config: ConfigDict, devices: Sequence[Any]) -> Step:
+    """The training batch matters here only as a limit, so it need not suit these devices."""
+    unit = len(devices) * (config.memory.microbatch or 1)
+    batch = -(-config.input.batch_size // unit) * unit
+    return Step(override(config, {"input.batch_size": batch}), devices)
+
+
+def _check_model(step: Step, variables: Variables, workdir: epath.Path, done: int) -> None:
+    """Refuses a config under which the checkpoint's weights would mean something else."""
+    found, wanted = (trees.flatten(x._asdict()) for x in (variables, step.state.variables))
+    mismatch = trees.describe_mismatch(found, wanted)
+    if mismatch:
+        raise UserError(f"The checkpoint in {workdir} is not of this config's model:{mismatch}")
+    compared = r"model\.|input\.pp$" + (r"|lora\.alpha$" if lora.is_wanted(step.config) else "")
+    ignored = rf"(?!{compared}).*|.*(dropout|_init|_std)"
+    changed = runs.differences(workdir, step.config, ignored, done)
+    if changed:
+        raise UserError(
+            f"The run in {workdir} had other settings at step {done}. Repeat its overrides, or "
+            f"leave out --config to use its own:{changed}"
+        )

@@ -15,8 +15,9 @@ from ml_collections import ConfigDict
 from jaxmem.config.defaults import engine_value
 from jaxmem.config.durations import Timescale
 from jaxmem.config.load import override, plain
+from jaxmem.data.fingerprint import fingerprint
 from jaxmem.data.sources.opening import open_for_training
-from jaxmem.errors import RunFailed, unknown
+from jaxmem.errors import RunFailed, UserError, unknown
 from jaxmem.loop import finite, memory, room
 from jaxmem.loop.evaluation import Evaluation
 from jaxmem.loop.inputs import Inputs
@@ -28,9 +29,10 @@ from jaxmem.runtime import hosts
 from jaxmem.runtime.devices import start as start_devices
 from jaxmem.step.builder import Step
 from jaxmem.step.settings import with_data
-from jaxmem.workdir import claim, resuming, runs
+from jaxmem.workdir import claim, leaks, resuming, runs
 from jaxmem.workdir.best import Best
-from jaxmem.workdir.checkpoint import Checkpoints, saved_steps
+from jaxmem.workdir.checkpoint import Checkpoints, TrainingData, saved_steps
+from jaxmem.workdir.exact_values import as_json
 from jaxmem.workdir.metrics import MetricWriter
 from jaxmem.workdir.staging import Staging
 from jaxmem.workdir.storage_faults import reported
@@ -111,11 +113,16 @@ class _Run:
     ) -> None:
         self.config, self.stack, self.step = config, stack, Step(config, devices)
         room.check(self.step, force)
-        self.tracker, self.best = Tracker(config), Best(engine_value(config, "keep_best") or "")
+        self.tracker = Tracker(config)
         self.workdir = stack.enter_context(claim.prepare(path))
         config = resuming.with_edition(self.workdir, config)
+        self.stored_keep_best = resuming.stored_keep_best(self.workdir)
+        if engine_value(config, "keep_best") == "":
+            config = override(config, {"keep_best": self.stored_keep_best})
+        self.best = Best(engine_value(config, "keep_best") or "")
         self.source = open_for_training(plain(config.input.data))
-        if plain(config := with_data(config, self.source)) != plain(self.config):
+        config = with_data(config, self.source)
+        if as_json(config) != as_json(self.config):
             self.config, self.step = config, Step(config, devices)
         if changes := "\n  ".join(self.step.rescaled):
             _log.info("Rescaled from a batch of %d:\n  %s", config.reference_batch_size, changes)
@@ -130,14 +137,19 @@ class _Run:
         )
         stack.push(self._finish_saving)
         self.start = self.checkpoints.latest
+        self.data = TrainingData(len(self.source), fingerprint(self.source))
+        self.earlier_data = []
         if self.start:
-            self.examples_before = self.checkpoints.check(self.step.state) or len(self.source)
-            examples = self.examples_before, len(self.source)
-            resuming.check_config(self.workdir, config, examples, change_config)
+            before = self.checkpoints.check(self.step.state)
+            self.examples_before = before.examples or len(self.source)
+            resuming.check_config(self.workdir, config, before, self.data, change_config)
+            is_copy = before == self.data
+            self.earlier_data = leaks.trained_on(self.workdir, self.start, config, is_copy)
         self.pretrained = None if self.start else self.step.pretrained()
         self.loading = stack.enter_context(contextlib.ExitStack())
         self.inputs = Inputs(self.step, self.source, self.start, self.loading)
         self.evaluation = Evaluation(self.step, self.workdir)
+        leaks.refuse(config, [*self.earlier_data, plain(config.input.data)])
         self.eval_periods = self.evaluation.periods(self.scale)
         _log.info("Workdir: %s%s", path, f", resuming from step {self.start}" if self.start else "")
 
@@ -158,16 +170,14 @@ class _Run:
         else:
             self.state, self.pretrained = self.step.init(self.pretrained), None
         self._check_best()
+        self.token = ""
         if self.start >= self.total:
             _log.warning("The run is at step %d already, so nothing is left to train.", self.start)
         elif hosts.leads():
             if self.start:
-                scale, keep_steps = resuming.earlier(self.workdir, self.examples_before)
-                self.checkpoints.keep_multiples(keep_steps)  # Before their config is replaced.
-                self.checkpoints.keep_config()
-                resuming.report_new_length(self.step, scale, self.scale, self.start)
+                self._retire_stored_config()
             with reported(f"write in {self.workdir}"):
-                runs.write_config(self.workdir, self.config)
+                self.token = runs.write_config(self.workdir, self.config, self.earlier_data)
         self.staging = self._closing(Staging(self.workdir))
         self.writer = self._closing(MetricWriter(self.staging.folder, self.start))
         if self.best.name and hosts.leads():
@@ -179,15 +189,43 @@ class _Run:
                 self.tracker.log(self.writer.last_line)
             self._is_best(self.start)
 
+    def _retire_stored_config(self) -> None:
+        """Makes sure that replacing config.json costs no checkpoint its place or its meaning."""
+        steps = saved_steps(self.workdir)
+        scale, period = resuming.earlier(self.workdir, self.examples_before)
+        self.checkpoints.keep(step for step in steps if period and step % period == 0)
+        endangered = sorted(resuming.endangered(self.workdir, self.config))
+        self.checkpoints.keep(endangered)
+        if endangered:
+            _log.info(
+                "The earlier settings kept the checkpoints %s, so each stays until you remove it.",
+                ", ".join(map(str, endangered)),
+            )
+        with reported(f"write in {self.workdir}"):
+            runs.keep_config(self.workdir, steps)
+        resuming.report_new_length(self.step, scale, self.scale, self.start)
+
     def _check_best(self) -> None:
         """Refuses an unknown metric. Only a turn of an evaluator tells which ones it gives."""
+        name = self.best.name
+        if not name:
+            return
+        is_stored = self.config.keep_best == self.stored_keep_best
         names, untried = [*self.metric_names], [*self.eval_periods]
-        while self.best.name and self.best.name not in names:
-            if not untried:
-                raise unknown("metric for keep_best", self.best.name, names)
+        while name not in names and untried:
             turn = self.state.variables, self.start, [untried.pop(0)], self.state.ema
             with tempfile.TemporaryDirectory() as scratch:
                 names += self.evaluation.run(*turn, scratch)
+        if name not in names:
+            if not is_stored:
+                raise unknown("metric for keep_best", name, names)
+            _log.warning("No evaluator gives %s, so the best checkpoint so far stays.", name)
+        if self.best.is_guess and not is_stored:
+            raise UserError(
+                f"The name {name} does not say whether higher or lower is better. "
+                f"Set keep_best=max:{name} or keep_best=min:{name}."
+            )
+        _log.info("keep_best keeps the %s %s.", "highest" if self.best.sign > 0 else "lowest", name)
 
     def _is_best(self, done: int) -> bool:
         """Whether the last line has the best value so far. Only the leader knows the past."""
@@ -224,6 +262,8 @@ class _Run:
             if not (save or due or done == 1 or self._due(done, self.eval_periods)):
                 continue
             watch.check()
+            if save or not runs.in_bucket(self.workdir):
+                self._confirm_workdir()
             record = {name: float(x) for name, x in jax.device_get(metrics).items()}
             record["learning_rate"] = step.optimizer.learning_rate(controls.rates)
             record |= progress.report(done, record["training_loss"]) | memory.in_use(step)
@@ -244,11 +284,16 @@ class _Run:
                 self.tracker.log(self.writer.last_line)
             progress.restart(done)
         self.checkpoints.wait()  # While a signal still cannot cut it short.
+        self._confirm_workdir()
         return done, signal
+
+    def _confirm_workdir(self) -> None:
+        if self.token:
+            claim.confirm(self.workdir, self.token)
 
     def _save(self, done: int, watch: finite.Watch, interrupts: Interrupts) -> None:
         watch.check_before_saving(done, self.state)
-        self.checkpoints.save(done, self.step.chunks.joined(self.state), len(self.source))
+        self.checkpoints.save(done, self.step.chunks.joined(self.state), self.data)
         interrupts.saved()
 
     def _evaluate(self, done: int) -> bool:

@@ -16,10 +16,19 @@ _PREFIX = "--config."
 
 
 class Parser(argparse.ArgumentParser):
-    """A parser whose errors are short, and which can take `--config.KEY=VALUE`."""
+    """A parser whose errors are short, and which can take `--config.KEY=VALUE`.
+
+    With `stored`, the config that the command's `--workdir` stores may stand in for `--config`.
+    """
 
     def __init__(
-        self, command: str, description: str | None, *, config: bool = True, epilog: str = ""
+        self,
+        command: str,
+        description: str | None,
+        *,
+        config: bool = True,
+        stored: bool = False,
+        epilog: str = "",
     ) -> None:
         super().__init__(
             prog=f"python -m jaxmem.{command}",
@@ -28,13 +37,17 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        self._takes_config = config
+        self._takes_config, self._takes_stored = config, stored
         if config:
             self.add_argument(
                 "--config",
-                required=True,
+                required=not stored,
                 metavar="FILE[:arg=value,...]",
                 help="a config file; override any of its keys with --config.KEY=VALUE",
+            )
+        if stored:
+            self.add_argument(
+                "--trainer", metavar="PATH", help="the run's trainer, if it is your own; it is run"
             )
 
     def error(self, message: str) -> NoReturn:
@@ -56,6 +69,10 @@ class Parser(argparse.ArgumentParser):
             flags = [flag for action in self._actions for flag in action.option_strings]
             hint = [f"{_PREFIX}KEY=VALUE"] if self._takes_config else []
             raise unknown("flag", extra[0].partition("=")[0], flags + hint)
+        if self._takes_stored and not (args.config or args.workdir):
+            self.error("Give a --config, or the --workdir of a run to use its stored config")
+        if self._takes_stored and args.trainer:
+            overrides["trainer"] = args.trainer
         args.overrides = overrides
         return args
 

@@ -1,11 +1,15 @@
 """Tables that methods and users add to: of `pp` ops, data sources and evaluators."""
 
+import sys
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from jaxmem.runtime import devices, plugins
 
 _T = TypeVar("_T")
+
+by_users: dict[str, str] = {}
+"""The names in any table that are not jaxmem's own, and where each was defined."""
 
 
 class Registry(Generic[_T]):
@@ -17,7 +21,10 @@ class Registry(Generic[_T]):
 
     def add(self, name: str, entry: _T, function: Callable[..., object]) -> None:
         """The later of two wins, but a shipped `function` never replaces a user's."""
-        if not str(getattr(function, "__module__", "")).startswith(plugins.SHIPPED):
+        module = str(getattr(function, "__module__", ""))
+        if not module.startswith("jaxmem."):
+            by_users[name] = getattr(sys.modules.get(module), "__file__", None) or module
+        if not module.startswith(plugins.SHIPPED):
             self._own.add(name)
         elif name in (self.entries if plugins.browsing.get() else self._own):
             return

@@ -32,7 +32,11 @@ def of(variables: Variables, ema: Flat) -> Flat:
 def averaged(variables: Variables, ema: Flat) -> Variables:
     """Returns `variables` with the averages in the place of their parameters."""
     params = trees.flatten(variables.params)
-    means = {name: x.astype(params[name].dtype) for name, x in ema.items()}
-    # A trainer's average is of the weights that it sees, which hold the adapters already.
-    means = means or lora.silenced(params) | of(variables, ema)
+    if ema:
+        means = {name: x.astype(params[name].dtype) for name, x in ema.items()}
+    else:
+        means = of(variables, ema)
+        # A trainer averages the kernels that it sees, which hold their adapters already.
+        covered = {name: x for name, x in params.items() if name in means or "lora_" in name}
+        means = lora.silenced(covered) | means
     return variables._replace(params=replace(variables.params, means))

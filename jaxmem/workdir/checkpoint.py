@@ -6,7 +6,7 @@ import logging
 import re
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,8 @@ from jaxmem.step import ema, loss_scale
 from jaxmem.step.state import TrainState
 from jaxmem.trainer import Variables
 from jaxmem.workdir.best import Best
-from jaxmem.workdir.runs import EARLIER_CONFIG, in_bucket, write_atomically
-from jaxmem.workdir.storage_faults import Damaged, brief, is_damage, names_in, reported
+from jaxmem.workdir.runs import in_bucket
+from jaxmem.workdir.storage_faults import Damaged, brief, is_damage, names_in, reported, vanished
 
 FORMAT = 1
 """The version of a workdir's layout. It is stored in every checkpoint."""
@@ -33,6 +33,13 @@ FORMAT = 1
 _FINISHED, _KEEP = "commit_success.txt", "KEEP"
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
+
+
+class TrainingData(NamedTuple):
+    """What a checkpoint records of the data. A part that is not known is empty."""
+
+    examples: int = 0
+    fingerprint: str = ""
 
 
 def by_name(state: TrainState) -> dict[str, Any]:
@@ -110,6 +117,12 @@ def _newest_good(
                 try:
                     return step, read(path)
                 except Exception as error:
+                    if not names_in(folder):
+                        raise vanished(folder.parent) from error
+                    if path.name not in names_in(folder):
+                        raise RunFailed(
+                            f"{path} was removed while it was read. Try again."
+                        ) from error
                     if not is_damage(error):
                         raise
                     if again and only:
@@ -171,11 +184,12 @@ class Checkpoints:
         """The step of the newest checkpoint, or 0."""
         return next(_steps(self._folder), 0)
 
-    def save(self, step: int, state: TrainState, examples: int = 0) -> None:
+    def save(self, step: int, state: TrainState, data: TrainingData | None = None) -> None:
         """Returns once the state is copied to the host. The writing goes on in the background."""
         self.wait()
         arrays, self._writing = by_name(state), step
-        notes = dict(format=FORMAT, examples=examples, checksums=_over_hosts(_checksums(arrays)))
+        notes = dict(format=FORMAT, checksums=_over_hosts(_checksums(arrays)))
+        notes |= (data or TrainingData())._asdict()
         with self._reporting():
             args = ocp.args.PyTreeSave(trees.unflatten(arrays))
             self._writer.save(
@@ -195,7 +209,8 @@ class Checkpoints:
             self._writer.wait_until_finished()
         written, self._writing = self._writing, 0
         if written and hosts.leads():
-            self.keep_multiples(self._keep_steps, among=[written])
+            if self._keep_steps and written % self._keep_steps == 0:
+                self.keep([written])
             found: Any = [types.SimpleNamespace(step=x) for x in sorted(_steps(self._folder))]
             kept = self._policy.should_preserve(found, context=policies.PreservationContext())
             best = self._best.among(x.step for x in found)
@@ -208,20 +223,11 @@ class Checkpoints:
                     self._discard(x.step)
             self._remove_drafts()
 
-    def keep_multiples(self, period: int, among: Iterable[int] = ()) -> None:
-        """Marks them, so that they outlast any later config."""
+    def keep(self, steps: Iterable[int]) -> None:
+        """Marks these checkpoints, so that they outlast any later config."""
         with reported(f"write in {self._folder}"):
-            for step in among or _steps(self._folder):
-                if period and not step % period:
-                    (self._folder / str(step) / _KEEP).write_text("")
-
-    def keep_config(self) -> None:
-        """Copies config.json into the checkpoints that it describes, before it is replaced."""
-        with reported(f"write in {self._folder}"):
-            text = (self._folder.parent / "config.json").read_text()
-            for step in _steps(self._folder):
-                if EARLIER_CONFIG not in names_in(self._folder / str(step)):
-                    write_atomically(self._folder / str(step) / EARLIER_CONFIG, text)
+            for step in steps:
+                (self._folder / str(step) / _KEEP).write_text("")
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -255,10 +261,10 @@ class Checkpoints:
                 if ours and not _finished(self._folder / name):
                     (self._folder / name).rmtree()
 
-    def check(self, like: TrainState) -> int:
+    def check(self, like: TrainState) -> TrainingData:
         """Refuses checkpoints whose names or shapes differ from those of `like`.
 
-        Returns the size of the training data when the newest was saved, or 0 if unknown.
+        Returns what the training data was when the newest was saved.
         """
         notes, found = _newest_good(self._folder, _notes_and_shapes)[1]
         optional: Any = {"ema": {}, "loss_scale": {}}
@@ -268,7 +274,7 @@ class Checkpoints:
                 f"The checkpoint in {self._folder} is of another model or optimizer. "
                 f"Use the config that wrote it, or a new --workdir.{mismatch}"
             )
-        return int(notes.get("examples", 0))
+        return TrainingData(int(notes.get("examples", 0)), notes.get("fingerprint", ""))
 
     def restore(self, like: TrainState) -> tuple[int, TrainState]:
         """Returns the newest whole state, with the shardings and dtypes of `like`, and its step.

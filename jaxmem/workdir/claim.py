@@ -14,8 +14,8 @@ from etils import epath
 
 from jaxmem.errors import RunFailed, UserError
 from jaxmem.runtime import hosts
-from jaxmem.workdir.runs import in_bucket, locate, stored_config
-from jaxmem.workdir.storage_faults import brief, names_in, reported
+from jaxmem.workdir.runs import CONFIG, in_bucket, locate, read_origin, stored_config
+from jaxmem.workdir.storage_faults import brief, names_in, reported, vanished
 
 _NFS_CACHE_SECONDS = 65
 _OURS = {"": r"metrics\.jsonl", "checkpoints": r"[^.].*", "pictures": r".*-\d{7}\.png"}
@@ -49,13 +49,45 @@ def prepare(path: str) -> Iterator[epath.Path]:
         _await(workdir / f".probe-{token}", path)
         hosts.everyone(token)
         if hosts.leads():
-            (workdir / f".probe-{token}").unlink()
-        yield workdir
+            (workdir / f".probe-{token}").unlink(missing_ok=True)
+        with watching(workdir):
+            yield workdir
+
+
+def confirm(workdir: epath.Path, token: str) -> None:
+    """Raises unless the workdir is still that of the run to which `write_config` gave `token`."""
+    if CONFIG not in names_in(workdir):
+        raise vanished(workdir)
+    if read_origin(workdir).token not in (token, ""):
+        raise RunFailed(
+            f"Another run has started in {workdir}, so this one stops. Give each its own --workdir."
+        )
+
+
+@contextlib.contextmanager
+def watching(workdir: epath.Path) -> Iterator[None]:
+    """Meanwhile, a workdir that vanishes or cannot be written gives one line, wherever it shows."""
+    marks = {CONFIG, ".lock"} & set(names_in(workdir))
+    try:
+        yield
+    except Exception as error:
+        if marks and marks.isdisjoint(names_in(workdir)):
+            raise vanished(workdir) from error
+        if isinstance(error, OSError) and str(error.filename).startswith(f"{workdir}/"):
+            if isinstance(error, FileNotFoundError) and CONFIG not in names_in(workdir):
+                raise vanished(workdir) from error
+            raise RunFailed(
+                f"Cannot use {error.filename}: {brief(error)}. The checkpoints are whole. "
+                "Mend that, and give the same command again."
+            ) from error
+        raise
 
 
 def _await(probe: epath.Path, path: str) -> None:
     deadline = time.monotonic() + _NFS_CACHE_SECONDS
     while not probe.exists():
+        if hosts.leads():  # It has just written the probe itself.
+            raise vanished(probe.parent)
         if time.monotonic() > deadline:
             raise UserError(f"All hosts must see the same {path}. Give a shared --workdir.")
         time.sleep(1)
@@ -63,7 +95,8 @@ def _await(probe: epath.Path, path: str) -> None:
 
 def _claim(workdir: epath.Path, path: str, token: int, stack: contextlib.ExitStack) -> None:
     def remove_if_unused() -> None:
-        if "config.json" not in names_in(workdir):
+        own = {".lock", f".probe-{token}", "checkpoints"}
+        if set(names_in(workdir)) <= own and not names_in(workdir / "checkpoints"):
             workdir.rmtree(missing_ok=True)
 
     try:

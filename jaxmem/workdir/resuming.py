@@ -1,21 +1,23 @@
 """What a run may change when it resumes."""
 
 import logging
+import re
 
 from etils import epath
 from ml_collections import ConfigDict
 
 from jaxmem import _released
 from jaxmem.config import levers
-from jaxmem.config.defaults import schema
+from jaxmem.config.defaults import DATA_KEYS, default_values, engine_value, schema
 from jaxmem.config.durations import Timescale
 from jaxmem.config.load import override, plain
 from jaxmem.config.rescale import rescale
 from jaxmem.errors import UserError
 from jaxmem.step.builder import Step
 from jaxmem.workdir import runs
-from jaxmem.workdir.checkpoint import saved_steps
-from jaxmem.workdir.storage_faults import reported
+from jaxmem.workdir.best import Best
+from jaxmem.workdir.checkpoint import TrainingData, saved_steps
+from jaxmem.workdir.storage_faults import names_in, reported
 
 _log = logging.getLogger(__name__)
 _FREE = (
@@ -25,34 +27,40 @@ _FREE = (
 """Beside the levers, the keys that change only a run's reports or its length."""
 
 
-def with_edition(workdir: epath.Path, config: ConfigDict) -> ConfigDict:
+def with_edition(workdir: epath.Path, config: ConfigDict, step: int = 0) -> ConfigDict:
     """Returns the config that reads the data as the run in `workdir` has, if it is the same."""
     with reported(f"read {workdir}"):
         if not saved_steps(workdir):
             return config
-        old, new = runs.stored_config(workdir)["input"]["data"], config.input.data
-    if old["edition"] > 1 or (old["name"], old["path"]) != (new.name, new.path):
+        old, new = runs.stored_data(workdir, step), plain(config.input.data)
+    if old["edition"] > new["edition"] or not runs.is_same_source(old, new):
         return config
     keys = ["input.data.edition"] + [  # Or a held-out split would take in training images.
         f"evals.{name}.{key}.edition"
         for name, entry in plain(config.evals).items()
         for key, data in (entry.items() if isinstance(entry, dict) else ())
-        if key.endswith("data") and isinstance(data, dict) and data.get("path") == new.path != ""
+        if key.endswith("data") and isinstance(data, dict) and data.get("path") == new["path"] != ""
+        if old["edition"] < (data.get("edition") or default_values(DATA_KEYS)["edition"])
     ]
     return override(config, dict.fromkeys(keys, old["edition"]))
 
 
-def check_config(
-    workdir: epath.Path, config: ConfigDict, examples: tuple[int, int], confirmed: bool
-) -> None:
-    """Shows the changes that would alter the run, and refuses them unless they are confirmed.
+def stored_keep_best(workdir: epath.Path) -> str:
+    """Returns the `keep_best` of a run that can be resumed, or else nothing."""
+    value = runs.stored_config(workdir).get("keep_best") if saved_steps(workdir) else ""
+    return value if isinstance(value, str) else ""
 
-    `examples` is the size of the data then and now, on which the order of the examples depends.
-    """
+
+def check_config(
+    workdir: epath.Path, config: ConfigDict, old: TrainingData, new: TrainingData, confirmed: bool
+) -> None:
+    """Shows the changes that would alter the run, and refuses them unless they are confirmed."""
     free = [key for key, x in levers.among(schema(config.trainer)[0]).items() if x.resumable]
     changed = runs.differences(workdir, config, "|".join([_FREE, _released.RESUMABLE, *free]))
-    if examples[0] != examples[1]:
-        changed += "\n  examples in input.data: were {:,}, are {:,}".format(*examples)
+    if old.examples not in (0, new.examples):
+        changed += f"\n  examples in input.data: were {old.examples:,}, are {new.examples:,}"
+    elif old.fingerprint not in ("", new.fingerprint):
+        changed += "\n  examples in input.data: as many as before, but other ones or reordered"
     if changed and not confirmed:
         raise UserError(
             f"The run in {workdir} has another config. Give a new --workdir, or "
@@ -67,6 +75,28 @@ def earlier(workdir: epath.Path, examples: int) -> tuple[Timescale, int]:
     config = rescale(runs.read_config(workdir))[0]
     scale = Timescale.of(config, examples)
     return scale, scale.steps(config, "keep_ckpt")
+
+
+def endangered(workdir: epath.Path, config: ConfigDict) -> set[int]:
+    """Returns the newest and best checkpoints that only the stored config would keep."""
+    stored, steps = runs.stored_config(workdir), saved_steps(workdir)
+    found: set[int] = set()
+    if config.ckpt_keep_last < stored["ckpt_keep_last"]:
+        found.update(steps[-stored["ckpt_keep_last"] :])
+    old, new = Best(stored_keep_best(workdir)), Best(engine_value(config, "keep_best") or "")
+    if old.name and "metrics.jsonl" not in names_in(workdir):
+        return set(steps)  # Any of them may be the best.
+    if (old.name, old.sign) != (new.name, new.sign) or _scores_otherwise(workdir, config):
+        old.read(workdir)
+        found.add(old.among(steps))
+    return found - {0}
+
+
+def _scores_otherwise(workdir: epath.Path, config: ConfigDict) -> bool:
+    """Whether an evaluator has changed, so that its new values cannot be held against its old."""
+    stored = runs.stored_config(workdir)["evals"]
+    kept = "|".join(re.escape(name) for name, x in config.evals.items() if x and stored.get(name))
+    return bool(runs.differences(workdir, config, rf"(?!evals\.({kept})\.(?!log_)).*"))
 
 
 def report_new_length(step: Step, old: Timescale, new: Timescale, start: int) -> None:

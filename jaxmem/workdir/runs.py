@@ -1,7 +1,11 @@
-"""Finds a run's workdir, and writes and reads its config.json."""
+"""Finds a run's workdir, and writes and reads its config."""
 
+import dataclasses
 import json
+import os
 import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +17,34 @@ from jaxmem import trees
 from jaxmem._released import upgraded
 from jaxmem.config.load import override, plain
 from jaxmem.errors import UserError
-from jaxmem.runtime import plugins
-from jaxmem.workdir.storage_faults import names_in
+from jaxmem.runtime import plugins, registry
+from jaxmem.workdir import exact_values
+from jaxmem.workdir.anchoring import anchored
+from jaxmem.workdir.exact_values import as_json
+from jaxmem.workdir.storage_faults import names_in, reported
 
-EARLIER_CONFIG = "run_config.json"
-"""In a checkpoint from before the latest resume, the config.json under which it was saved."""
+CONFIG, ORIGIN = "config.json", "config_origin.json"
+_EARLIER = "run_"
+"""Starts the names of the copies of those two in a checkpoint from before the latest resume."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What config.json lacks to stand in for the command that wrote it.
+
+    Attributes:
+        directory: Where the config's relative paths start.
+        values: The config with its types, from `exact_values.encoded`.
+        registered: The file of each op, source and evaluator that the user's code supplied.
+        earlier_data: Each `input.data` that the run trained on under an earlier config.
+        token: Tells this start of the run from any other.
+    """
+
+    directory: str = ""
+    values: Any = None
+    registered: dict[str, str] = dataclasses.field(default_factory=dict)
+    earlier_data: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    token: str = ""
 
 
 def absolute(path: str) -> epath.Path:
@@ -51,9 +78,38 @@ def write_atomically(path: epath.Path, text: str) -> None:
     draft.replace(path)
 
 
-def write_config(workdir: epath.Path, config: Any) -> None:
-    """Records the complete config."""
-    write_atomically(workdir / "config.json", json.dumps(_as_json(config), indent=2) + "\n")
+def write_config(
+    workdir: epath.Path, config: Any, earlier_data: Sequence[Mapping[str, Any]] = ()
+) -> str:
+    """Records the complete config and its `Origin`, and returns the origin's token."""
+    values = plain(config)
+    origin = Origin(
+        directory=os.getcwd(),
+        values=exact_values.encoded(values),
+        registered={x: registry.by_users[x] for x in names_used(values, registry.by_users)},
+        earlier_data=as_json(list(earlier_data)),
+        token=secrets.token_hex(8),
+    )
+    write_atomically(workdir / ORIGIN, json.dumps(dataclasses.asdict(origin)) + "\n")
+    write_atomically(workdir / CONFIG, json.dumps(as_json(values), indent=2) + "\n")
+    return origin.token
+
+
+def names_used(values: dict[str, Any], names: Iterable[str]) -> list[str]:
+    """Returns those of the `names` that stand as a word in some value of a plain config."""
+    text = " ".join(map(str, trees.flatten(values).values()))
+    return [name for name in names if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text)]
+
+
+def keep_config(workdir: epath.Path, steps: Iterable[int]) -> None:
+    """Copies the config into those of these checkpoints that have none, before it is replaced."""
+    present = names_in(workdir)
+    texts = {name: (workdir / name).read_text() for name in (ORIGIN, CONFIG) if name in present}
+    for step in steps:
+        checkpoint = workdir / "checkpoints" / str(step)
+        if _EARLIER + CONFIG not in names_in(checkpoint):
+            for name, text in texts.items():
+                write_atomically(checkpoint / (_EARLIER + name), text)
 
 
 def read_config(
@@ -72,41 +128,72 @@ def read_config(
     return ConfigDict(values).lock() if untrusted else override(values, {})
 
 
-def differences(
-    workdir: epath.Path, config: ConfigDict, ignored: str, step: int | None = None
-) -> str:
-    """Lists the keys in which `config` is not the run's, except those that match `ignored`."""
-    old = trees.flatten(_as_json(read_config(workdir, step=step)), ".")
-    new = trees.flatten(_as_json(config), ".")
-    return "".join(
-        f"\n  {key}: was {old.get(key)!r}, is {new.get(key)!r}"
-        for key in sorted(old.keys() | new.keys())
-        if old.get(key) != new.get(key) and not re.fullmatch(ignored, key)
-    )
-
-
 def stored_config(workdir: epath.Path, step: int | None = None) -> dict[str, Any]:
     """Returns the values of `read_config` unchecked, or raises if `workdir` is not a run's."""
-    file = workdir / "config.json"
-    checkpoint = workdir / "checkpoints" / str(step)
-    if step and EARLIER_CONFIG in names_in(checkpoint):
-        file = checkpoint / EARLIER_CONFIG
     try:
-        values = json.loads(file.read_text(), object_hook=upgraded)
+        text = _file(workdir, CONFIG, step).read_text()
+        values = json.loads(text, object_hook=upgraded)
     except (OSError, ValueError) as error:
         raise UserError(f"{workdir} is not the workdir of a training run: {error}") from error
     if not isinstance(values, dict) or not isinstance(values.get("trainer"), str):
         raise UserError(f"{workdir} has the config.json of something else. Give another --workdir.")
+    if "evals" in values:  # They need no upgrade, and one with a batch_size looks like `input`.
+        values["evals"] = json.loads(text)["evals"]
     return values
 
 
-def _as_json(config: Any) -> dict[str, Any]:
-    return json.loads(json.dumps(plain(config), sort_keys=True, default=_describe))
+def read_origin(workdir: epath.Path, step: int | None = None) -> Origin:
+    """Returns the origin of `stored_config`. It is empty in a workdir of the first release."""
+    file = _file(workdir, ORIGIN, step)
+    if file.name not in names_in(file.parent):
+        return Origin()
+    with reported(f"read {file}", "Try again. If that lasts, restore or remove that file."):
+        return Origin(**json.loads(file.read_text()))
 
 
-def _describe(value: Any) -> Any:
-    return (
-        value.tolist()
-        if hasattr(value, "tolist") and not callable(value)
-        else getattr(value, "__name__", str(value))
+def _file(workdir: epath.Path, name: str, step: int | None) -> epath.Path:
+    checkpoint = workdir / "checkpoints" / str(step)
+    if step and _EARLIER + CONFIG in names_in(checkpoint):
+        return checkpoint / (_EARLIER + name)
+    return workdir / name
+
+
+def start_folders(workdir: epath.Path, step: int | None = None) -> list[Path]:
+    """Returns where the stored config's relative paths may start, the likeliest first."""
+    directory = read_origin(workdir, step).directory
+    if os.path.isdir(directory):
+        return [Path(directory)]
+    above = [] if in_bucket(workdir) else Path(workdir).parents  # As a project is above its runs/.
+    return [Path.cwd(), *above]
+
+
+def stored_data(workdir: epath.Path, step: int | None = None) -> dict[str, Any]:
+    """Returns the run's `input.data`, with absolute paths."""
+    data = stored_config(workdir, step)["input"]["data"]
+    return anchored(data, start_folders(workdir, step))
+
+
+def is_same_source(stored: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    """Whether a config's data is the `stored_data`, which may have moved to another folder."""
+    paths = stored["path"], anchored(dict(given), [Path.cwd()])["path"]
+    return stored["name"] == given["name"] and len({Path(path).name for path in paths}) == 1
+
+
+def differences(
+    workdir: epath.Path, config: ConfigDict, ignored: str, step: int | None = None
+) -> str:
+    """Lists the keys in which `config` is not the run's, except those that match `ignored`.
+
+    Two paths to one place, each from its own working directory, are no difference.
+    """
+    stored, given = as_json(read_config(workdir, step=step)), as_json(config)
+    old, new = trees.flatten(stored, "."), trees.flatten(given, ".")
+    old_places = trees.flatten(anchored(stored, start_folders(workdir, step)), ".")
+    new_places = trees.flatten(anchored(given, [Path.cwd()]), ".")
+    return "".join(
+        f"\n  {key}: was {old.get(key)!r}, is {new.get(key)!r}"
+        for key in sorted(old.keys() | new.keys())
+        if old.get(key) != new.get(key)
+        and old_places.get(key) != new_places.get(key)
+        and not re.fullmatch(ignored, key)
     )

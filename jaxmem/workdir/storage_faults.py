@@ -50,6 +50,14 @@ def reported(action: str, remedy: str = "Nothing is lost. Try again.") -> Iterat
         raise RunFailed(f"Cannot {action}: {brief(error)}. {remedy}") from error
 
 
+def vanished(workdir: epath.Path) -> RunFailed:
+    """Returns the error for a workdir that has gone while a command was using it."""
+    return RunFailed(
+        f"The workdir {workdir} has vanished: it was removed, moved or unmounted while in use. "
+        "Bring it back, or give its new place as --workdir."
+    )
+
+
 def names_in(folder: epath.Path) -> list[str]:
     """Unlike `exists` and `glob`, this does not answer a fault with "nothing there"."""
     with reported(f"list {folder}"), contextlib.suppress(FileNotFoundError, NotADirectoryError):

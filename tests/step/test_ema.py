@@ -1,5 +1,7 @@
 """`ema_decay`, against an average of the saved weights."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -41,6 +43,25 @@ def test_the_average_follows_the_weights_from_their_start(tmp_path, keys):
     for step in 1, 2, 3:
         wanted = 0.75 * wanted + 0.25 * kernel(tmp_path, step)
     np.testing.assert_allclose(kernel(tmp_path, 3, True), wanted, atol=1e-7)
+
+
+@pytest.mark.parametrize("keeper", ["engine", "trainer"])
+def test_eval_gives_the_logged_values_of_a_lora_run(tmp_path, keeper):
+    """This trainer averages only the bias, so the kernel's adapters must stay on."""
+    file = tmp_path / "own.py"
+    text = Path(TOY).read_text()
+    if keeper == "trainer":
+        text = text.replace('state={"pixel_mean": jnp.zeros(())}', "state=start")
+        text = text.replace('\n            state={"pixel_mean": batch["image"].mean()},', "")
+        text += 'start = {"ema": {"head": {"bias": jnp.zeros(16)}}}\n'
+    file.write_text(text)
+    plain = dict(type="loss", data=dict(split="test[:8]"))
+    keys = KEYS | {"evals": dict(last=plain, mean=plain | {"ema": True}), "lora.rank": 2}
+    config = load_config(str(file), keys | {"ema_decay": 0.5 if keeper == "engine" else 0})
+    logged = training.train(config, jax.devices()[:1], str(tmp_path / "run")).metrics
+    again = offline.evaluate(config, jax.devices()[:1], str(tmp_path / "run"))
+    assert again["mean/loss"] == pytest.approx(logged["mean/loss"], rel=1e-6)
+    assert (logged["mean/loss"] == logged["last/loss"]) == (keeper == "trainer")
 
 
 def test_evaluators_and_export_take_the_average(tmp_path):

@@ -1,0 +1,60 @@
+"""Makes the relative paths in a config absolute, so that they hold in any working directory."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+_DATA_PATHS = ("path", "mask_path", "data_dir")
+_QUOTED = re.compile(r"""\br?"([^"]*)"|\br?'([^']*)'|"([^"]*)"|'([^']*)'""")
+_TOKENIZER_FILES = ("tokenizer*.json", "*.model")
+
+
+def anchored(value: Any, folders: Sequence[Path], keys: tuple[str, ...] = ()) -> Any:
+    """Returns a plain config whose relative paths start at the first of `folders` that has them.
+
+    Those are the paths of data and of `model_init`, the tokenizers in a `pp`, and any other value
+    that names a file with a suffix. What none of the folders has, such as a hub's id, is kept.
+    """
+    if isinstance(value, dict):
+        return {key: anchored(item, folders, (*keys, str(key))) for key, item in value.items()}
+    if isinstance(value, Path):
+        return Path(_absolute(str(value), folders))
+    if not isinstance(value, str) or not value:
+        return value
+    if keys[-1] in _DATA_PATHS:
+        return "::".join(_absolute(part.strip(), folders) for part in value.split("::"))
+    if keys[0] == "model_init":
+        source, colon, subtree = value.partition(":")
+        return value if "://" in value else _absolute(source, folders) + colon + subtree
+    if "pp" in keys[-1].split("_"):
+        return _QUOTED.sub(lambda match: _argument(match, folders), value)
+    return _absolute(value, [folder for folder in folders if _is_file(folder / value)])
+
+
+def _absolute(pattern: str, folders: Sequence[Path]) -> str:
+    if not pattern or os.path.isabs(pattern) or "://" in pattern:
+        return pattern
+    wildcards = re.sub(r"\{.*\}|\*+", "*", glob.escape(pattern).replace("[*]", "*"))
+    for folder in folders:
+        if any(glob.iglob(wildcards, root_dir=folder)):
+            return os.path.abspath(folder / pattern)
+    return pattern
+
+
+def _argument(match: re.Match[str], folders: Sequence[Path]) -> str:
+    """Anchors an op's quoted argument. Most are keys such as "image", which a folder may share."""
+    text = match[match.lastindex or 0]
+    places = [x for x in folders if _is_file(x / text) or _is_tokenizer(x / text)]
+    path = _absolute(text, places)
+    return match[0] if path == text else repr(path)
+
+
+def _is_file(path: Path) -> bool:
+    return bool(path.suffix) and os.path.isfile(path)
+
+
+def _is_tokenizer(path: Path) -> bool:
+    return any(any(glob.iglob(pattern, root_dir=path)) for pattern in _TOKENIZER_FILES)
