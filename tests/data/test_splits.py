@@ -81,7 +81,7 @@ def test_a_split_column_is_honoured(put, layout):
     path, contents = LAYOUTS[layout]
     put(contents)
     assert (trained(path), scored(path, "val"), scored(path, "test")) == ("ab", "c", "d")
-    assert trained(path, split="test") == "d"
+    assert (trained(path, split="test"), trained(path, split="all")) == ("d", "abcd")
     assert trained(path, holdout=1e-9) == "ab"
     with pytest.raises(UserError, match="no split 'extra'"):
         scored(path, "extra")
@@ -123,6 +123,8 @@ def test_uncounted_shards_never_give_a_sample_that_is_marked_as_test(put, monkey
     )
 
 
+IN_FOLDERS = {"train/1.jpg": "a", "test/1.jpg": "b"}
+ROWS_IN_FOLDERS = "image,caption\ntrain/1.jpg,x\ntest/1.jpg,x\n"
 MASKS = {"SegmentationClass/a.png": "m", "SegmentationClass/b.png": "m"}
 BY_NAME = {
     "shards": ("w/*.tar", {"w/train-000.tar": shard("a"), "w/test-000.tar": shard("b")}),
@@ -131,6 +133,7 @@ BY_NAME = {
     "nested shards": ("**/*.tar", {"x/train/0.tar": shard("a"), "x/test/0.tar": shard("b")}),
     "tables": ("*.csv", IMAGES | {"pairs.csv": csv("a"), "test.csv": csv("b")}),
     "folder of tables": (".", IMAGES | {"pairs.csv": csv("a"), "test.csv": csv("b")}),
+    "rows in folders": ("t.csv", IN_FOLDERS | {"t.csv": ROWS_IN_FOLDERS}),
     "parquet": ("*.parquet", {"0.parquet": parquet("a"), "holdout.parquet": parquet("b")}),
     "folders": ("*", {"seg_train/x/1.jpg": "a", "seg_test/x/1.jpg": "b"}),
     "among classes": (".", {"cat/1.jpg": "a", "test/cat/1.jpg": "b"}),
@@ -156,6 +159,7 @@ def test_patterns_and_folders_leave_test_data_out_and_say_so(put, caplog, layout
     assert trained(path) == "a"
     assert "Left out" in caplog.text or "are not read" in caplog.text
     assert scored(path, "test") == "b"
+    assert trained(path, split="all") == "ab"
 
 
 def test_two_folders_of_masks_have_splits(put):
@@ -169,6 +173,8 @@ def test_what_is_named_outright_is_trained_on(put):
     assert trained("w/test-000.tar") == trained("w/test-*.tar") == trained("w", split="test") == "b"
     assert trained("w/{train,test}-*.tar") == trained("w/*.tar::w/test-000.tar") == "ab"
     assert trained("w/*.tar", edition=2) == "ab"
+    put(IN_FOLDERS | {"train.csv": ROWS_IN_FOLDERS})
+    assert trained("train.csv") == "ab"
     assert trained("val") + trained("val/*.tar") + trained("test.parquet") == "ccd"
 
 

@@ -55,7 +55,8 @@ def search(listing: Listing, folders: Sequence[str], data: Mapping[str, Any]) ->
     is_split = bool(named)
     if chosen and not (named or tables or folders):
         chosen, is_split = splits.choose_files(chosen, data, listing.path)
-    if not tables and not _are_parts_of_one([by_name[name] for name in chosen]):
+    takes_all = bool(tables) or split == splits.ALL
+    if not takes_all and not _are_parts_of_one([by_name[name] for name in chosen]):
         if not named:
             listing.notes.append(
                 f"The captions could be those in {some(listing.whole(chosen))}. Give one of them "

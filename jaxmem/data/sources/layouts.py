@@ -71,7 +71,7 @@ def _open(listing: Listing, data: Mapping[str, Any]) -> Source:
                 return source
     if folders:
         return _open_split(listing, folders, data)
-    if listing.test_folders():
+    if listing.test_folders() and data["split"] != splits.ALL:
         return _open_around_tests(listing, data)
     if not listing.images:
         kinds = collections.Counter(map(files.suffix, listing.names)).most_common(8)
@@ -116,7 +116,7 @@ def _open_around_tests(listing: Listing, data: Mapping[str, Any]) -> Source:
     tests = listing.test_folders()
     rest = listing.without(tests)
     if rest.images and not splits.matching(tests, data["split"], data["edition"]):
-        why = f"they are validation or test data, which data.split={tests[0]} reads"
+        why = "they are named as validation or test data. If they are not, set data.split=all"
         listing.leave_out(tests, "folders", why)
         return _open(rest, data)
     chosen = splits.one(tests, data, listing.path)

@@ -30,6 +30,14 @@ class Marked(Protocol):
 
 
 @runtime_checkable
+class Tabled(Protocol):
+    """A table, whose rows may name images in folders like `train` and `test`."""
+
+    def folder_marks(self) -> np.ndarray:
+        """Returns that folder for each row. The array is empty unless both kinds occur."""
+
+
+@runtime_checkable
 class Chosen(Protocol):
     """A source that was opened as the split of this name."""
 
@@ -42,13 +50,16 @@ def select(
     """Returns the records of `data.split`, or the source itself if they are not marked.
 
     A record's own mark comes first. In a folder's `listing`, lists of images such as `val.txt`
-    come next, and then the names in the image's path.
+    come next. The names in the image's path come last.
     """
-    if data["edition"] < 3:
+    if data["edition"] < 3 or data["split"] == splits.ALL:
         return source
     marks = source.split_marks() if isinstance(source, Marked) else NONE
-    if listing and not marks.size and isinstance(source, InFiles):
-        marks = _in_folder(source, listing)
+    if not marks.size and not isinstance(source, Chosen):
+        if listing and isinstance(source, InFiles):
+            marks = _in_folder(source, listing)
+        elif isinstance(source, Tabled):
+            marks = source.folder_marks()
     if not marks.size:
         return source
     if isinstance(source, Chosen) and splits.is_test(data["split"]):
@@ -78,8 +89,6 @@ def joined(parts: Sequence[np.ndarray], sizes: Sequence[int]) -> np.ndarray:
 
 
 def _in_folder(source: InFiles, listing: Listing) -> np.ndarray:
-    if isinstance(source, Chosen):
-        return NONE
     root = os.path.normpath(listing.path) + "/"
     paths = (os.path.normpath(path) for path in source.image_paths())
     names = [x.removeprefix(root) if x.startswith(root) else posixpath.basename(x) for x in paths]

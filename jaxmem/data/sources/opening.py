@@ -114,7 +114,8 @@ def _open(data: Mapping[str, Any], training: bool) -> Source:
         from jaxmem.data.sources.tfds_source import open_tfds  # TFDS takes seconds to import.
 
         parts = [open_tfds(whole)]
-    if data["path"] and stored != "train" and not all(isinstance(x, Chosen) for x in parts):
+    has_split = stored in ("train", splits.ALL) or all(isinstance(x, Chosen) for x in parts)
+    if data["path"] and not has_split:
         raise UserError(
             f'{where} has no split {split!r}. Its one split is "train"; data.holdout=0.1 sets a '
             'tenth of that aside as "heldout". --config.evals.NAME=None switches an evaluator off.'

@@ -20,7 +20,7 @@ def open_files(paths: Sequence[str], data: Mapping[str, Any], *, typed: bool) ->
     root = posixpath.dirname(os.path.commonprefix(list(paths)))  # noqa: RUF071 (it keeps gs://)
     places = {path: _place(path[len(root) + 1 :], kind) for path in paths}
     kinds = {kind(split) for _, split in places.values()} - {""}
-    if not kinds:
+    if not kinds or data["split"] == splits.ALL:
         return ParquetSource(paths, data)
     if "train" not in kinds:  # Then it is what has no other name.
         places = {k: (x[0], x[1] if kind(x[1]) else "train") for k, x in places.items()}

@@ -111,6 +111,9 @@ class TableSource:
         found = marks.joined([_marks_of(table) for table in self.tables], self._blocks.sizes)
         return found[self._kept] if found.size and self._kept is not None else found
 
+    def folder_marks(self) -> np.ndarray:
+        return marks.joined([_folder_marks_of(table) for table in self.tables], self._blocks.sizes)
+
     def _all_image_paths(self) -> Iterator[str]:
         for table in self.tables:
             for name in map(rows.image_name, table.column(table.layout.columns.image)):
@@ -146,3 +149,21 @@ def _index_marks(file: File, layout: table_index.Layout, path: str) -> Index:
     names = [name for name in layout.names if name not in layout.columns]
     cells = {name: table_index.column(file, layout, name, path) for name in names}
     return {"marks": splits.column_marks(cells)}
+
+
+def _folder_marks_of(table: TableFile) -> np.ndarray:
+    """A table named for a split is all of that split, as `train.csv` is with COCO's `val2014`."""
+    folders = [name.replace("\\", "/").rpartition("/")[0] for name in table.first_images]
+    if splits.mark(os.path.basename(table.path)) or not any(map(splits.mark, folders)):
+        return marks.NONE
+    return index_of(table.text, _index_folder_marks, table.layout, table.path)["marks"]
+
+
+def _index_folder_marks(file: File, layout: table_index.Layout, path: str) -> Index:
+    names = table_index.column(file, layout, layout.columns.image, path)
+    folders = [name.replace("\\", "/").rpartition("/")[0] + "/" for name in names]
+    root = os.path.commonprefix(folders).rpartition("/")[0]  # noqa: RUF071 (it keeps gs://)
+    found = splits.path_marks([folder[len(root) :] for folder in folders])
+    kinds = set(map(splits.mark, set(found)))
+    has_both = "train" in kinds and any(map(splits.is_test, kinds))
+    return {"marks": np.array(found, str) if has_both else marks.NONE}

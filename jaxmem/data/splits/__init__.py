@@ -25,6 +25,7 @@ from jaxmem.data.splits.choosing import (
 from jaxmem.data.splits.heldout import is_divided, is_held_out, with_copies_together
 from jaxmem.data.splits.leaks import leak
 from jaxmem.data.splits.names import (
+    ALL,
     HELDOUT,
     among,
     column_marks,
@@ -38,6 +39,7 @@ from jaxmem.data.splits.names import (
 )
 
 __all__ = [
+    "ALL",
     "HELDOUT",
     "Data",
     "NoSuchSplit",

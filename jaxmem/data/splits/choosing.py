@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmem.config.defaults import DATA_KEYS, default_values
-from jaxmem.data.splits.names import HELDOUT, is_test, kind, mark, matching, path_marks
+from jaxmem.data.splits.names import ALL, HELDOUT, is_test, kind, mark, matching, path_marks
 from jaxmem.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -62,6 +62,8 @@ def choose(names: Collection[str], data: Data, where: str) -> list[str]:
     found = matching(names, split, edition)
     if found:
         return found
+    if split == ALL:
+        return list(names)
     listing = ", ".join(list(names)[:20])
     kinds = set(map(mark if edition > 2 else kind, names))
     if data["named"] and edition > 2 and (len(kinds) == 1 or "train" not in kinds):
@@ -107,7 +109,7 @@ def choose_files(
         is_spelled_out: Whether the user wrote out the split in a name, and so may train on it.
     """
     split = data["split"]
-    if data["edition"] < 3:
+    if data["edition"] < 3 or split == ALL:
         return Files(list(names), False)
     marks = dict(zip(names, path_marks(names), strict=True))
     if split != "train":

@@ -12,7 +12,7 @@ import braceexpand
 
 from jaxmem.data.splits.choosing import Data, for_evaluator, with_defaults
 from jaxmem.data.splits.heldout import is_divided
-from jaxmem.data.splits.names import HELDOUT, is_test_folder, kind
+from jaxmem.data.splits.names import ALL, HELDOUT, is_test_folder, kind
 
 _SLICE = re.compile(r"(.+)\[(-?[\d_.]+%?)?:(-?[\d_.]+%?)?\]")
 _NOMINAL_SIZE = 10**12
@@ -91,7 +91,7 @@ def _file_leak(train: Data, scored: Data) -> str | None:
     remedy = "Evaluate on other data, or train in a new workdir without it."
     if own == others:
         is_test = kind(scored["split"]) in ("validation", "test")
-        if is_test and train["split"] == "train" and _took_everything(train, scored):
+        if is_test and _took_everything(train, scored):
             return (
                 f"The run trained on all of {train['path']}, with its split "
                 f"{scored['split']!r}. {remedy}"
@@ -103,8 +103,8 @@ def _file_leak(train: Data, scored: Data) -> str | None:
             continue
         is_named = any(_names(name, other) for name in _expanded(pattern))
         takes_all = "*" in pattern or not _has_training_split(pattern)
-        is_swept_up = train["edition"] < 3 and takes_all and _covers(pattern, other)
-        if is_named or is_swept_up:
+        is_heedless = train["split"] == ALL or (train["edition"] < 3 and takes_all)
+        if is_named or (is_heedless and _covers(pattern, other)):
             return f"The run trained on {train['path']}, which takes in {other}. {remedy}"
     return None
 
@@ -116,7 +116,9 @@ def _names(name: str, other: str) -> bool:
 
 
 def _took_everything(train: Data, scored: Data) -> bool:
-    """Whether the run's "train" was the test split, or took it in as earlier editions did."""
+    """Whether the run's split was the test split, or took it in as earlier editions did."""
+    if train["split"] != "train":
+        return train["split"] == ALL
     patterns = _patterns(train)
     if all(map(_is_test_by_name, patterns)):
         return True
@@ -159,7 +161,7 @@ class _Slice(NamedTuple):
 
     def overlaps(self, other: "_Slice") -> bool:
         """False also where only the size of the split could tell."""
-        if self.split != other.split and "all" not in (self.split, other.split):
+        if self.split != other.split and ALL not in (self.split, other.split):
             return False
         is_comparable = len(self.units | other.units) < 2
         return is_comparable and max(self.start, other.start) < min(self.stop, other.stop)

@@ -10,6 +10,9 @@ import numpy as np
 HELDOUT = "heldout"
 """The split that `data.holdout` sets aside."""
 
+ALL = "all"
+"""The split that disregards all marks."""
+
 _KINDS = {
     **dict.fromkeys(("train", "training", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
