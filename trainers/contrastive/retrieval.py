@@ -6,6 +6,7 @@ alike are one candidate, which matches every image that has it.
 """
 
 import hashlib
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -45,6 +46,12 @@ def build(name: str, options: TextOptions, config: Mapping[str, Any], mesh: Mesh
     examples = Feed(open_source(options.data), pipeline, ["image"], batch_size, mesh)
     _, tokenize = options.text_pipeline(config)
     pairing = _pair_up(examples, pipeline.origin("image") or "image", tokenize)
+    if min(len(pairing.images), len(pairing.captions)) <= max(_RECALL_AT):
+        logging.getLogger("jaxmem").warning(
+            "evals.%s has few candidates: %d distinct images and %d distinct captions. Any model "
+            "has a recall@k of 1 among k candidates or fewer. Give it more data.",
+            *(name, len(pairing.images), len(pairing.captions)),
+        )
     images = examples.take(pairing.images)
     captions = Texts(name, pairing.captions, batch_size, mesh)
     pairs = pairing.pairs

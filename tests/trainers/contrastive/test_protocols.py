@@ -130,7 +130,8 @@ def test_captions_that_are_alike_only_once_cut_score_at_chance(caplog):
 
 def test_captions_that_are_written_alike_are_one(caplog):
     assert set(evaluate("retrieval", captioned(["a dog"] * 12)).values()) == {1}
-    assert not caplog.text
+    assert "12 distinct images and 1 distinct captions" in caplog.text
+    assert "same tokens" not in caplog.text
 
 
 def labelled(labels):
