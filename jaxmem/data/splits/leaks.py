@@ -12,7 +12,7 @@ import braceexpand
 
 from jaxmem.data.splits.choosing import Data, for_evaluator, with_defaults
 from jaxmem.data.splits.heldout import is_divided
-from jaxmem.data.splits.names import ALL, HELDOUT, is_test_folder, kind
+from jaxmem.data.splits.names import ALL, HELDOUT, is_test_folder, kind, mark
 
 _SLICE = re.compile(r"(.+)\[(-?[\d_.]+%?)?:(-?[\d_.]+%?)?\]")
 _NOMINAL_SIZE = 10**12
@@ -39,9 +39,10 @@ def leak(train_data: Data, eval_data: Data) -> str | None:
         return None
     if scored["split"] == HELDOUT and train["split"] != HELDOUT:
         return _heldout_leak(train, scored)
-    if train["path"]:
-        return _file_leak(train, scored)
-    return _slice_leak(train["split"], scored["split"])
+    if not train["path"]:
+        return _slice_leak(train["split"], scored["split"])
+    is_split_named = bool(eval_data.get("split"))
+    return _file_leak(train, scored) or (None if is_split_named else _shard_leak(train, scored))
 
 
 def _heldout_leak(train: Data, scored: Data) -> str | None:
@@ -107,6 +108,29 @@ def _file_leak(train: Data, scored: Data) -> str | None:
         if is_named or (is_heedless and _covers(pattern, other)):
             return f"The run trained on {train['path']}, which takes in {other}. {remedy}"
     return None
+
+
+def _shard_leak(train: Data, scored: Data) -> str | None:
+    """Finds unmarked shards that were meant to be kept apart. The first ones count as a sample."""
+    own = _patterns(train)
+    for pattern, other in itertools.product(own, _patterns(scored)):
+        if other in own or not other.endswith(".tar") or train["split"] != "train":
+            continue
+        shards = f"{pattern}/*.tar" if pattern == os.path.dirname(other) else pattern
+        shared = os.path.commonprefix([shards, other]).rfind("/")  # noqa: RUF071 (it keeps gs://)
+        if not shards.endswith(("*", ".tar")) or mark(other[shared:]):
+            continue
+        if _covers(shards, other) and _first_file(shards) != _first_file(other):
+            return (
+                f"The run trained on {train['path']}, which takes in {scored['path']}. Evaluate "
+                'on shards that it left out, or add split="train" to score training data.'
+            )
+    return None
+
+
+def _first_file(pattern: str) -> str:
+    name = _expanded(pattern)[0]
+    return min(glob.glob(name, recursive=True), default=name)
 
 
 def _names(name: str, other: str) -> bool:
