@@ -35,6 +35,8 @@ def _parser() -> cli.Parser:
     add(
         "--target",
         action="append",
+        dest="hardware",
+        default=[],
         metavar="NAME:COUNT[,COUNT]",
         help=f"local (default), cpu, {', '.join(cards)}, or a FILE.toml that describes a card, "
         "with numbers of JAX devices; may be repeated",
@@ -55,7 +57,14 @@ def _parser() -> cli.Parser:
     mode("--fit", action="store_true", help="find the fastest settings of the levers that fit")
     cli.add_mem_fraction(parser)
     add("--budget", type=_gibibytes, metavar="GIB", help="replace each device's capacity")
-    add("--price", type=_price, metavar="PER_DEVICE_HOUR", help="also predict what the run costs")
+    add(
+        "--price",
+        action="append",
+        dest="hardware",  # One list keeps the order of both flags.
+        type=_price,
+        metavar="PER_DEVICE_HOUR",
+        help="also predict what the run costs on the --target before it; one alone serves all",
+    )
     add("--measure", action="store_true", help="also run a few steps of each row on this machine")
     add("--json", type=_writable, metavar="FILE", help="write the rows as JSON")
     add("--report", type=_writable, metavar="FILE.html", help="write a page with plots")
@@ -76,6 +85,26 @@ def _price(text: str) -> float:
     raise argparse.ArgumentTypeError(
         f"{text!r} is not the price of one device for an hour; give a plain number, such as 2.50"
     )
+
+
+def _priced_targets(hardware: Sequence[str | float]) -> list[tuple[str, float | None]]:
+    """Pairs each `--target` with its `--price`, given the values of both flags in their order."""
+    names = [value for value in hardware if isinstance(value, str)]
+    prices = [value for value in hardware if isinstance(value, float)]
+    if len(prices) <= 1:
+        return [(name, prices[0] if prices else None) for name in names or ["local"]]
+    pairs: list[tuple[str, float | None]] = []
+    for value in hardware:
+        if isinstance(value, str):
+            pairs.append((value, None))
+        elif pairs and pairs[-1][1] is None:
+            pairs[-1] = pairs[-1][0], value
+        else:
+            raise UserError(
+                f"--price {value:g} has no --target of its own. Put each price after its target, "
+                "as in --target a100-80:8 --price 1.50 --target h100:8 --price 2.50."
+            )
+    return pairs
 
 
 def _writable(text: str) -> Path:
@@ -104,6 +133,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse(argv)
     if args.only and args.measure:
         raise UserError("--measure runs whole steps, so leave out --only loss.")
+    priced = _priced_targets(args.hardware)
     devices.set_mem_fraction(args.mem_fraction)
     for_measuring = dict(os.environ)
     devices.leave_gpus_free()
@@ -112,12 +142,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     from jaxmem.planner import comparison, fit, max_batch, measure, report, sweep, table
     from jaxmem.planner.planning import Planner
     from jaxmem.planner.row import FORMAT, PARTS, Row
-    from jaxmem.planner.targets import Target
+    from jaxmem.planner.targets import Target, parse
     from jaxmem.step.settings import with_data
 
     config = with_data(load_config(args.config, args.overrides))
-    targets = sweep.start_targets(args.target or ["local"], config)
-    targets = [dataclasses.replace(target, budget=args.budget) for target in targets]
+    targets = sweep.start_targets([text for text, _ in priced], config)
+    prices = [price for text, price in priced for _ in parse(text)]
+    targets = [
+        dataclasses.replace(target, budget=args.budget, price=price)
+        for target, price in zip(targets, prices, strict=True)
+    ]
     search = "max_batch" if args.max_batch else "fit" if args.fit else None
     cases = sweep.cases(config, targets, args.vary, args.per_device_batch, search)
     planner, rows, unanswered = Planner(), [], 0
@@ -138,8 +172,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 found[0].notes.append(fit.advice(planner, case.config, case.target, found[0]))
         for row in found:
             row.settings = case.settings | row.settings
-            if args.price is not None and row.run_hours is not None:
-                row.run_cost = args.price * row.devices * row.run_hours
+            if case.target.price is not None and row.run_hours is not None:
+                row.run_cost = case.target.price * row.devices * row.run_hours
             if args.measure and row.peak_bytes and (row.answer or not search):
                 measure.measure(row, args.config, args.overrides, for_measuring)
         unanswered += bool(search) and not any(row.answer for row in found)

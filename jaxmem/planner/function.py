@@ -12,6 +12,7 @@ from jaxmem.planner import costs, targets
 from jaxmem.planner.footprint import compile_traced
 from jaxmem.planner.row import Row
 from jaxmem.runtime import compiling
+from jaxmem.step.chunks import HOST
 from jaxmem.trainer import AXIS
 
 
@@ -35,7 +36,8 @@ def plan_function(
     Args:
         function: A jitted function, or a plain one to be jitted.
         *args: Trees of `jax.ShapeDtypeStruct` or arrays. Shard them over the devices of
-            `target_mesh(target)`; any other is replicated. Static arguments pass unchanged.
+            `target_mesh(target)`; any other is replicated. One in `pinned_host` memory stays there.
+            Static arguments pass unchanged.
         target: As for `python -m jaxmem.plan --target`, with one count.
         mem_fraction: JAX's share of a GPU: the environment's, else JAX's own.
     """
@@ -46,7 +48,8 @@ def plan_function(
             return x
         sharding = getattr(x, "sharding", None)
         if sharding is None or sharding.device_set != set(mesh.devices):
-            sharding = NamedSharding(mesh, P())
+            on_host = sharding is not None and sharding.memory_kind == HOST
+            sharding = NamedSharding(mesh, P(), memory_kind=HOST if on_host else None)
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
     jitted = function if hasattr(function, "trace") else jax.jit(function)

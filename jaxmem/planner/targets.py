@@ -34,11 +34,13 @@ class Target:
         name: One of `NAMES`, or the path of a card file.
         count: For `local`, 0 means all that there are.
         budget: Bytes that replace the capacity of a device.
+        price: What one device costs for an hour.
     """
 
     name: str
     count: int
     budget: int | None = None
+    price: float | None = None
 
     def __str__(self) -> str:
         return f"{self.name}:{self.count}"
