@@ -5,6 +5,7 @@ from jaxmem.evaluators.base import Evaluator, Model, Options
 from jaxmem.evaluators.class_matching import match_classes
 from jaxmem.evaluators.feed import Feed, from_host, to_host
 from jaxmem.evaluators.labels import open_labelled
+from jaxmem.evaluators.passes import Pass
 from jaxmem.evaluators.pictures import write_grid
 from jaxmem.evaluators.registry import check_evaluator
 from jaxmem.evaluators.registry import register as register_evaluator
@@ -14,6 +15,7 @@ __all__ = [
     "Feed",
     "Model",
     "Options",
+    "Pass",
     "check_evaluator",
     "from_host",
     "match_classes",

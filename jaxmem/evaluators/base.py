@@ -13,7 +13,7 @@ from jaxmem.data.pp.registry import require_size
 from jaxmem.data.sources.opening import check_data
 from jaxmem.trainer import Batch
 
-_LARGEST_DEFAULT_DEVICE_BATCH = 256
+LARGEST_DEFAULT_DEVICE_BATCH = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,8 @@ class Options:
         data: The source, in the form of `config.input.data`.
         pp: The preprocessing of each example.
         prefix: Starts each metric's name. If it ends in "/", the evaluator's name follows it.
-        batch_size: Examples in one pass, over all devices. No metric depends on it.
+        batch_size: Examples in one pass, over all devices, unless `memory.microbatch` allows fewer.
+            No metric depends on it.
     """
 
     data: Mapping[str, Any]
@@ -66,9 +67,14 @@ class Options:
         return f"{prefix}{name}_" if prefix.endswith("/") else prefix
 
     def pass_size(self, config: Mapping[str, Any], mesh: Mesh) -> int:
-        """Returns `batch_size`, or by default no more than training takes in one pass."""
-        if self.batch_size:
-            return self.batch_size
-        microbatch = config.get("memory", {}).get("microbatch") or _LARGEST_DEFAULT_DEVICE_BATCH
-        limit = mesh.size * min(microbatch, _LARGEST_DEFAULT_DEVICE_BATCH)
-        return min(config.get("input", {}).get("batch_size") or limit, limit)
+        """Returns the examples to give the model at once, over all devices."""
+        return pass_size(self.batch_size, config, mesh)
+
+
+def pass_size(wanted: int, config: Mapping[str, Any], mesh: Mesh) -> int:
+    """Returns `wanted`, or for 0 no more than a training batch. Neither exceeds the micro-batch."""
+    if not wanted:
+        usual = mesh.size * LARGEST_DEFAULT_DEVICE_BATCH
+        wanted = min(config.get("input", {}).get("batch_size") or usual, usual)
+    microbatch = config.get("memory", {}).get("microbatch")
+    return min(wanted, mesh.size * microbatch) if microbatch else wanted

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,12 +13,14 @@ from ml_collections import ConfigDict
 
 from jaxmem.data import parse_pp
 from jaxmem.errors import UserError
-from jaxmem.evaluators.base import Evaluator, Model, Options
+from jaxmem.evaluators.base import Evaluator, Model, Options, pass_size
 from jaxmem.evaluators.feed import Feed
 from jaxmem.evaluators.labels import open_labelled
+from jaxmem.evaluators.passes import LossPass
 from jaxmem.evaluators.registry import register
+from jaxmem.step.scoring import Piece, add_up
 from jaxmem.step.settings import build_trainer
-from jaxmem.trainer import Batch
+from jaxmem.trainer import Batch, Trainer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,12 +30,21 @@ class LossOptions(Options):
     pp: str = ""
 
 
-@register("loss", options=LossOptions)
+def _pass(
+    options: LossOptions, config: Mapping[str, Any], mesh: Mesh, trainer: Trainer
+) -> LossPass:
+    """A coupled loss sees a whole batch, whose outputs are still made a pass at a time."""
+    rows = batch_size = options.pass_size(config, mesh)
+    if trainer.couples_examples:
+        batch_size = options.batch_size or config["input"]["batch_size"]
+        rows = min(batch_size, pass_size(0, config, mesh))
+    return LossPass(batch_size, trainer.example, rows, options.pp or config["input"]["pp"])
+
+
+@register("loss", options=LossOptions, passes=lambda *given: [_pass(*given)])
 def build(name: str, options: LossOptions, config: Mapping[str, Any], mesh: Mesh) -> Evaluator:
     trainer, prefix = build_trainer(ConfigDict(config)), options.metric_prefix("", name)
-    size = options.pass_size(config, mesh)
-    if trainer.couples_examples:
-        size = options.batch_size or config["input"]["batch_size"]
+    batch_size, _, rows, pp = _pass(options, config, mesh, trainer)
 
     def extras(places: list[int]) -> Batch:
         """Each example gets what the first one of a step would, with its place as the step."""
@@ -52,18 +63,20 @@ def build(name: str, options: LossOptions, config: Mapping[str, Any], mesh: Mesh
         return {key: batch[key] for key in trainer.example}
 
     keys = sorted(trainer.example.keys() - extras([0]).keys())
-    pp = options.pp or config["input"]["pp"]
     source, pipeline = open_labelled(options.data, pp, config), parse_pp(pp, trainer.extend_example)
-    feed = Feed(source, pipeline, keys, size, mesh, screen_pp=True)
+    feed = Feed(source, pipeline, keys, rows, mesh, screen_pp=True)
     feed.batch_at(0, complete)  # A mistake shows now.
+
+    def pieces(start: int) -> Iterator[Piece]:
+        """Yields the passes over the batch that starts at that example."""
+        end = min(start + batch_size, feed.count)
+        for first in range(start, end, feed.batch_size):
+            yield Piece(feed.batch_at(first, complete), first, min(feed.batch_size, end - first))
 
     def evaluate(model: Model) -> dict[str, float]:
         assert model.score
-        parts = []
-        for first in range(0, feed.count, size):
-            batch, count = feed.batch_at(first, complete), min(size, feed.count - first)
-            parts.append(jax.device_get(model.score(batch, feed.finish, first, count)))
-        sums = jax.tree.map(lambda *x: np.sum(x, axis=0, dtype=np.float64), *parts)
+        starts = range(0, feed.count, batch_size)
+        sums = add_up([model.score(pieces(start), feed.finish) for start in starts])
         means = {key: x.total / np.where(x.weight > 0, x.weight, 1) for key, x in sums.items()}
         metrics = trainer.finish_metrics(jax.tree.map(jnp.float32, means))
         metrics["loss"] = metrics.pop("training_loss")

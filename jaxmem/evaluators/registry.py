@@ -11,10 +11,13 @@ from jax.sharding import Mesh
 from jaxmem.config import durations
 from jaxmem.errors import UserError, unknown
 from jaxmem.evaluators.base import Evaluator, Options
+from jaxmem.evaluators.passes import LossPass, Pass, usual_passes
 from jaxmem.runtime import plugins
 from jaxmem.runtime.registry import Registry
+from jaxmem.trainer import Trainer
 
 _Build = Callable[[str, Any, Mapping[str, Any], Mesh], Evaluator]
+_Passes = Callable[[Any, Mapping[str, Any], Mesh, Trainer], Sequence[Pass | LossPass]]
 _B = TypeVar("_B", bound=_Build)
 
 
@@ -22,6 +25,7 @@ class _Type(NamedTuple):
     build: _Build
     options: type[Any]
     needs: Sequence[str]
+    passes: _Passes | None
 
 
 _WHEN = durations.spellings(*durations.EVAL_DURATIONS)
@@ -29,7 +33,11 @@ _TYPES = Registry[_Type]()
 
 
 def register(
-    name: str, *, options: type[Any] = Options, needs: Sequence[str] = ()
+    name: str,
+    *,
+    options: type[Any] = Options,
+    needs: Sequence[str] = (),
+    passes: _Passes | None = None,
 ) -> Callable[[_B], _B]:
     """Returns a decorator that makes a function the evaluator of that `evals.NAME.type`.
 
@@ -39,11 +47,14 @@ def register(
     Args:
         name: The type.
         options: A dataclass, whose fields are the keys that the entry takes.
-        needs: The names in `Trainer.predict` that it calls.
+        needs: The names in `Trainer.predict` that it calls. A plan counts one pass of each, on
+            examples like those of training.
+        passes: For an evaluator that calls them on anything else. From the options, the config, the
+            mesh and the `Trainer`, it returns a `Pass` for each call to plan. It opens no data.
     """
 
     def decorator(build: _B) -> _B:
-        _TYPES.add(name, _Type(build, options, needs), build)
+        _TYPES.add(name, _Type(build, options, needs, passes), build)
         return build
 
     return decorator
@@ -54,9 +65,9 @@ def check_evaluator(
 ) -> None:
     """Raises UserError if `config.evals[name]` has a mistake, or needs other `predictions`."""
     with _blaming(name):
-        for needed in _read(options)[0].needs:
-            if predictions is not None and needed not in predictions:
-                raise UserError(f"This type needs the trainer to offer predict[{needed!r}].")
+        kind, _ = _read(options)
+        if predictions is not None:
+            _check_needs(kind, predictions)
 
 
 def build_evaluator(
@@ -68,13 +79,44 @@ def build_evaluator(
         return kind.build(name, checked, config, mesh)
 
 
+def passes_of(
+    entry: Mapping[str, Any], config: Mapping[str, Any], mesh: Mesh, trainer: Trainer
+) -> tuple[Sequence[Pass | LossPass], str]:
+    """Returns the calls to plan for an entry of `config.evals`, with a caveat for a guess."""
+    entry = dict(entry)
+    for key in "data", "fit_data":
+        data = entry.get(key)
+        if isinstance(data, dict) and not (data.get("name") or data.get("path")):
+            entry[key] = {"name": "unopened"}  # It is the run's, which a plan need not be told.
+    kind, options = _read(entry)
+    _check_needs(kind, trainer.predict)
+    if kind.passes:
+        return kind.passes(options, config, mesh, trainer), ""
+    if kind.needs:
+        return usual_passes(kind.needs, options, config, mesh, trainer), ""
+    if not trainer.predict:
+        raise UserError("the trainer has no predict function for it to call")
+    caveat = (
+        "does not say which of the trainer's predict functions it needs, so one pass of each is "
+        "planned. Whatever else it computes is not planned."
+    )
+    return usual_passes(list(trainer.predict), options, config, mesh, trainer), caveat
+
+
+def _check_needs(kind: _Type, predictions: Container[str]) -> None:
+    for needed in kind.needs:
+        if needed not in predictions:
+            raise UserError(f"This type needs the trainer to offer predict[{needed!r}].")
+
+
 def _read(options: Mapping[str, Any]) -> tuple[_Type, Any]:
     given = {key: x for key, x in options.items() if key not in (*_WHEN, "ema")}
     type_name = str(given.pop("type", ""))
     kind = _TYPES.find(type_name)
     if kind is None and (file := Path(type_name).expanduser()).is_file():
         module = plugins.load(file, "build")
-        kind = _Type(module.build, getattr(module, "Options", Options), ())
+        defined = vars(module)
+        kind = _Type(module.build, defined.get("Options", Options), defined.get("NEEDS", ()), None)
     if kind is None:
         raise unknown("type", type_name, [*sorted(_TYPES.entries), "the path of a Python file"])
     fields = {field.name: field for field in dataclasses.fields(kind.options)}

@@ -1,5 +1,6 @@
 """The plan before the first step of training, and the use of memory along the way."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,12 @@ from jaxmem.errors import UserError
 from jaxmem.planner import costs
 from jaxmem.planner.breakdown import Built, step_row
 from jaxmem.planner.detect import card_of
-from jaxmem.planner.footprint import compile_traced
+from jaxmem.planner.evaluation import EvaluatorPlan
+from jaxmem.planner.footprint import Footprint, compile_traced
 from jaxmem.planner.row import PARTS, Row
 from jaxmem.planner.targets import capacity_of, host_memory, memory_stat
-from jaxmem.runtime import units
+from jaxmem.runtime import hosts, units
+from jaxmem.step import ignored
 from jaxmem.step.builder import Step
 from jaxmem.step.loss_scale import AGAIN
 
@@ -21,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 class DoesNotFit(UserError):
-    """The step needs more memory than its devices have. `row` is its plan."""
+    """The step or an evaluator needs more memory than its devices have. `row` is its plan."""
 
     def __init__(self, message: str, row: Row) -> None:
         super().__init__(message)
@@ -35,9 +38,13 @@ def compile_if_it_fits(step: Step, force: bool) -> tuple[Callable[..., Any], lis
     programs = step.programs()
     built = [Built(x, *compile_traced(x.traced, step.mesh, quiet=False)) for x in programs.values()]
     row = step_row(step, built, "local", local)
-    row.judge(capacity_of(devices))
+    capacity_bytes = capacity_of(devices)
     if row.error:
+        row.judge(capacity_bytes)
         raise DoesNotFit(f"The compiler refused the step: {row.error}", row)
+    row.notes += ignored.notes(step)
+    _add_evaluators(row, step, capacity_bytes)
+    row.judge(capacity_bytes)
     fits_devices = row.fits is not False
     row.judge_host(host_memory(), local)
     if fits_devices and row.fits is False and not force:
@@ -53,12 +60,15 @@ def compile_if_it_fits(step: Step, force: bool) -> tuple[Callable[..., Any], lis
         _log.info("  %-28s%12s  %s", name.replace("_", " "), units.memory(row.parts[name]), kind)
     if step.offloaded:
         _log.info("It also takes %s of the host's memory.", units.memory(row.host_bytes))
+    if row.eval_bytes:
+        _log.info("evals.%s takes %s (compiled).", row.eval_name, units.memory(row.eval_bytes))
     if row.fits is False and not force:
-        raise DoesNotFit(
-            f"The step needs {peak} on each device, which does not leave {row.margin:.0%} of "
-            f"{capacity} free. --force tries it all the same.",
-            row,
+        largest = f"evals.{row.eval_name}" if row.needed_bytes > row.peak_bytes else "The step"
+        reason = row.error or (
+            f"{largest} needs {units.memory(row.needed_bytes)} on each device, which does not "
+            f"leave {row.margin:.0%} of {capacity} free"
         )
+        raise DoesNotFit(f"{reason}. --force tries it all the same.", row)
     try:
         costs.add_step(row, built, card_of(devices[0], len(devices)), step)
     except Exception as error:  # Training needs no prediction.
@@ -68,6 +78,25 @@ def compile_if_it_fits(step: Step, force: bool) -> tuple[Callable[..., Any], lis
         _log.info("A step is predicted to take %s (%s to %s).", *times)
     run = step.runner({name: x.compiled for name, x in zip(programs, built, strict=True)})
     return run, [name for name in built[-1].compiled.out_info[1] if name != AGAIN], row
+
+
+def _add_evaluators(row: Row, step: Step, capacity: int | None) -> None:
+    """Compiles the evaluators that come anywhere near the capacity."""
+
+    def compile_(name: str, traced: Any) -> Footprint:
+        _log.info("Compiling evals.%s, to see whether it fits.", name)
+        return compile_traced(traced, step.mesh, quiet=False)[1]
+
+    if capacity is None or not any(step.config.evals.values()):
+        return
+    limit = dataclasses.replace(row, capacity_bytes=capacity).limit
+    # Hosts tune their kernels together, so all must compile the same programs.
+    least_mib = min(mib for (mib,) in hosts.everyone(limit >> 20))
+    plan = EvaluatorPlan(step)
+    plan.add_to(row, compile_, harmless=least_mib << 20)
+    if plan.estimate and not row.eval_bytes:
+        size = units.memory(plan.estimate)
+        _log.info("The evaluators take about %s beside the state (estimated).", size)
 
 
 def in_use(step: Step) -> dict[str, float]:

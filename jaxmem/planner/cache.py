@@ -1,72 +1,63 @@
-"""Remembers plans on disk, so that asking again needs no tracing and no compile."""
+"""Remembers compiles on disk, by the program that was compiled."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
-import sys
-import sysconfig
-import time
 from pathlib import Path
 from typing import Any
 
+from jaxmem.planner.footprint import lower
 from jaxmem.planner.targets import compiler_versions
 from jaxmem.runtime.devices import cache_folder
 
 _ENVIRONMENT = ("XLA_", "LIBTPU_INIT_ARGS", "JAX_")
 
 
-class Cache:
-    """An entry holds while the compilers, their flags and all source that was loaded are unchanged.
+def fingerprint(traced: Any) -> str:
+    """Returns a digest of what the compiler would be given: operations, shapes and constants.
 
-    That source is jaxmem's and the user's: every module from outside Python and its site-packages.
+    So it follows whatever a trainer's program depends on, be that code, a file or the environment.
+    """
+    return hashlib.sha256(lower(traced).as_text().encode()).hexdigest()
+
+
+class Cache:
+    """An entry holds while the compilers, their flags and jaxmem's own source are unchanged.
+
+    Whoever uses it puts the `fingerprint` of each program in the key.
     """
 
     def __init__(self) -> None:
         self._folder = cache_folder() / "plans"
-        self._created = time.time()
+        self._source = _own_source()
 
     def _path(self, key: Any) -> Path:
         flags = {k: x for k, x in os.environ.items() if k.startswith(_ENVIRONMENT)}
         text = json.dumps(
-            [key, compiler_versions(), flags, os.getcwd()], sort_keys=True, default=repr
+            [key, compiler_versions(), flags, self._source], sort_keys=True, default=repr
         )
         return self._folder / f"{hashlib.sha256(text.encode()).hexdigest()}.json"
 
     def get(self, key: Any) -> Any:
         """Returns what was put under `key`, or None."""
         try:
-            entry = json.loads(self._path(key).read_text())
-            fresh = all(_digest(file) == digest for file, digest in entry["sources"].items())
-        except (OSError, ValueError, KeyError):
+            return json.loads(self._path(key).read_text())
+        except (OSError, ValueError):
             return None
-        return entry["value"] if fresh else None
 
     def put(self, key: Any, value: Any) -> None:
         """Stores `value` if it can. A cache that cannot be written only costs time."""
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            if any(os.path.getmtime(file) > self._created for file in _sources()):
-                return  # What ran may not be what is on disk now.
-            sources = {file: _digest(file) for file in _sources()}
-            self._path(key).write_text(json.dumps({"sources": sources, "value": value}))
+            self._path(key).write_text(json.dumps(value))
 
 
-def _sources() -> set[str]:
-    own = str(Path(__file__).parent.parent)
-    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    files = (
-        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
-    )
-    return {
-        file
-        for file in files
-        if isinstance(file, str)
-        and (file.startswith(own) or not file.startswith(installed))
-        and os.path.isabs(file)
-        and os.path.isfile(file)
-    }
-
-
-def _digest(file: str) -> str:
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+@functools.cache
+def _own_source() -> str:
+    """Returns a digest of the code that chooses the compiler's options and reads its results."""
+    digest = hashlib.sha256()
+    for file in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()

@@ -84,24 +84,41 @@ class Candidates:
         self.rows: dict[Setting, Row] = {}
         self._traces: dict[Setting, Estimate] = {}
         self._estimates: dict[Setting, Estimate] = {}
+        self._evaluators: dict[Setting, int] = {}
         self._invalid: dict[Setting, UserError] = {}
 
     def variant(self, setting: Setting) -> ConfigDict:
         return override(self.config, setting)
 
     def guess(self, setting: Setting) -> Estimate:
-        """Returns its estimate, corrected by the most similar row: exact, if that is its own."""
+        """Returns its estimate, corrected by the most similar row: exact, if that is its own.
 
-        def distance(other: Setting) -> tuple[int, float]:
-            unlike = sum(x != other[key] for key, x in setting.items() if key != MICROBATCH)
-            sizes = self._examples(setting), self._examples(other)
-            return unlike, max(sizes) / min(sizes)
-
+        Evaluators seldom need more than the step, so they count only once one has not fitted.
+        """
         estimate = self._estimate(setting)
-        if sized := [other for other, row in self.rows.items() if row.peak_bytes]:
-            nearest = min(sized, key=distance)
-            return estimate.corrected(self._estimate(nearest), self.rows[nearest])
-        return estimate
+        sized = [other for other, row in self.rows.items() if row.peak_bytes]
+        if not sized:
+            return estimate
+        nearest = min(sized, key=lambda other: self._distance(setting, other))
+        like, row = self._estimate(nearest), self.rows[nearest]
+        guess = estimate.corrected(like, row)
+        if not row.eval_bytes or not any(x.evaluators_overflow for x in self.rows.values()):
+            return guess
+        growth = self._evaluators_estimate(setting) / self._evaluators_estimate(nearest)
+        evaluators = growth * (row.eval_bytes - like.resident)
+        return guess._replace(temporaries=max(guess.temporaries, evaluators))
+
+    def _distance(self, setting: Setting, other: Setting) -> tuple[int, float]:
+        unlike = sum(x != other[key] for key, x in setting.items() if key != MICROBATCH)
+        sizes = self._examples(setting), self._examples(other)
+        return unlike, max(sizes) / min(sizes)
+
+    def _evaluators_estimate(self, setting: Setting) -> int:
+        traced = setting.traced
+        if traced not in self._evaluators:
+            size = self.planner.estimate_evaluators(self.variant(traced), self.target)
+            self._evaluators[traced] = max(size, 1)
+        return self._evaluators[traced]
 
     def cost(self, setting: Setting) -> float:
         """Returns its seconds, and a little more for each lever that it pulls."""

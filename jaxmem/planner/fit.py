@@ -158,6 +158,12 @@ def _explain(field: Candidates) -> None:
     setting = min(sized, key=lambda setting: field.guess(setting).peak)
     row = field.rows[setting]
     assert row.parts is not None
+    if row.evaluators_overflow and row.needed_bytes > sum(row.parts.values()):
+        row.notes.append(
+            f"Nothing fits. Even with these settings, evals.{row.eval_name} needs "
+            f"{units.memory(row.eval_bytes)}, which is more than the step."
+        )
+        return
     name, size = max(row.parts.items(), key=lambda part: part[1])
     row.notes.append(
         f"Nothing fits. Of the {units.memory(row.peak_bytes)} that these settings need, "

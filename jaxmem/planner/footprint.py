@@ -48,6 +48,13 @@ class Footprint:
         return cls(held + temporaries, temporaries, m.peak_memory_in_bytes, host=host)
 
 
+def lower(traced: Any) -> jax.stages.Lowered:
+    """Returns what the compiler is given."""
+    with warnings.catch_warnings():  # The footprint counts those, as when a sum is scattered.
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        return traced.lower()
+
+
 def compile_traced(
     traced: Any, mesh: Any, *, quiet: bool = True, long: bool = False
 ) -> tuple[Any, Footprint]:
@@ -55,9 +62,7 @@ def compile_traced(
 
     A `long` program for an absent GPU will never run, so its machine code is left unoptimised.
     """
-    with warnings.catch_warnings():  # The footprint counts those, as when a sum is scattered.
-        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-        lowered, platform = traced.lower(), mesh.devices[0].platform
+    lowered, platform = lower(traced), mesh.devices[0].platform
     absent = platform == "gpu" and not compiling.Chip.of(mesh.devices[0]).present
     planning = {"xla_gpu_mock_custom_calls": True, "xla_gpu_disable_gpuasm_optimizations": long}
 

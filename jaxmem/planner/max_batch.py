@@ -1,10 +1,12 @@
 """Finds the largest batch that fits. Memory is nearly affine in the batch, so few compiles do."""
 
+import math
 from collections.abc import Callable
 
 from ml_collections import ConfigDict
 
 from jaxmem.config import limits
+from jaxmem.evaluators.base import LARGEST_DEFAULT_DEVICE_BATCH
 from jaxmem.planner.planning import Planner, batch_unit, set_slope, with_device_batch
 from jaxmem.planner.row import Row
 from jaxmem.planner.targets import Target
@@ -65,10 +67,31 @@ def _settled(rows: dict[int, Row]) -> bool:
 
 
 def _crossing(rows: dict[int, Row]) -> float:
-    """Estimates the size whose peak is the limit, along a line through two known peaks."""
+    """Estimates the size at which the step or an evaluator first reaches the limit."""
+    peaks = {size: row.peak_bytes for size, row in rows.items() if row.peak_bytes}
+    low, high = _bracket(rows)
+    too_large = rows.get(int(high)) if high < math.inf else None
+    if too_large is None or not too_large.evaluators_overflow:
+        return _along_line(rows, peaks)
+    step_overflows = (too_large.peak_bytes or 0) > too_large.limit
+    by_step = _along_line(rows, peaks) if step_overflows else math.inf
+    # An evaluator's pass grows with the batch only up to a point, so its line has a bend.
+    bend = LARGEST_DEFAULT_DEVICE_BATCH
+    near_bend = bend * (1 - 2 * _CLOSE)
+    if low < near_bend and bend < high:
+        return min(by_step, bend)
+    same_side = {
+        size: row.eval_bytes
+        for size, row in rows.items()
+        if row.eval_bytes and (size <= bend if high <= bend else size >= near_bend)
+    }
+    return min(by_step, _along_line(rows, same_side))
+
+
+def _along_line(rows: dict[int, Row], peaks: dict[int, int]) -> float:
+    """Estimates the size whose peak is the limit, along a line through two of the known `peaks`."""
     low, high = _bracket(rows)
     limit = next(iter(rows.values())).limit
-    peaks = {size: row.peak_bytes for size, row in rows.items() if row.peak_bytes}
     line = sorted(peaks.items(), key=lambda point: abs(point[1] - limit))[:2]
     if any(abs(peak - limit) > 0.05 * limit for _, peak in line):
         # The optimizer sets the peak of small batches, so the largest show the slope best.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -19,11 +20,13 @@ from jaxmem.errors import UserError
 from jaxmem.planner import costs
 from jaxmem.planner.arithmetic import equations
 from jaxmem.planner.breakdown import Built, step_row
-from jaxmem.planner.cache import Cache
+from jaxmem.planner.cache import Cache, fingerprint
 from jaxmem.planner.estimate import Estimate
+from jaxmem.planner.evaluation import EvaluatorPlan
 from jaxmem.planner.footprint import Footprint, compile_traced
 from jaxmem.planner.row import Row
 from jaxmem.planner.targets import Target, host_memory
+from jaxmem.step import ignored
 from jaxmem.step.builder import Step
 from jaxmem.step.gradients import replace
 from jaxmem.step.settings import build_trainer
@@ -50,7 +53,7 @@ class Planner:
     """Plans configs for targets.
 
     Attributes:
-        cache: The compiles and estimates of this and earlier runs, or None to remember nothing.
+        cache: The compiles of this and earlier runs, or None to remember nothing.
         count: How many compiles have been asked for, remembered ones included.
         total: How many there will be, in words, if that is known.
     """
@@ -58,7 +61,8 @@ class Planner:
     cache: Cache | None = dataclasses.field(default_factory=Cache)
     count: int = 0
     total: str = ""
-    _estimates: int = 0
+    _estimates: dict[str, Estimate] = dataclasses.field(default_factory=dict)
+    _last_step: dict[str, Step] = dataclasses.field(default_factory=dict)
     _last_word: float = dataclasses.field(default_factory=time.monotonic)
     _slowness: float = 1
 
@@ -67,9 +71,16 @@ class Planner:
         self.total = str(sum(_has_loss_alone(config) + (not only_loss) for config in configs))
 
     def step(self, config: ConfigDict, target: Target) -> Row:
-        """Returns the peak, its parts, the verdict and the time, from one compile."""
+        """Returns the peak, its parts, the verdict and the time, from one compile of the step."""
         self.count += 1
-        row = Row(**self._remembered(self._compile_step, config, target))
+        step = self._build(config, target)
+        traces = [program.traced for program in step.programs().values()]
+        row = self._row(traces, config, target, lambda: self._compile_step(step, target))
+        row.notes += ignored.notes(step)
+        if row.peak_bytes is not None:
+            EvaluatorPlan(step).add_to(
+                row, functools.partial(self._compile_evaluator, step, target)
+            )
         row.judge(target.capacity())
         if target.present:
             row.judge_host(host_memory(), min(target.count, target.card.devices_per_host))
@@ -81,13 +92,25 @@ class Planner:
             note = "This trainer's loss does not couple examples, so it has no plan alone."
             return Row(target.name, target.count, config.input.batch_size, notes=[note])
         self.count += 1
-        row = Row(**self._remembered(self._compile_loss, config, target))
+        step = self._build(config, target)
+        traced = _trace_loss(step)
+        row = self._row([traced], config, target, lambda: self._compile_loss(traced, step, target))
         row.capacity_bytes = target.capacity()
         return row
 
     def estimate(self, config: ConfigDict, target: Target) -> Estimate:
         """Returns a rough plan, from tracing alone."""
-        return Estimate(**self._remembered(self._estimate, config, target))
+        key = _describe(config, target)
+        if key not in self._estimates:
+            if time.monotonic() - self._last_word > _PATIENCE_SECONDS:
+                number = len(self._estimates) + 1
+                self._say("Estimating setting %d for %s, without compiling ...", number, target)
+            self._estimates[key] = Estimate.of(self._build(config, target), target.card)
+        return self._estimates[key]
+
+    def estimate_evaluators(self, config: ConfigDict, target: Target) -> int:
+        """Returns roughly the most that an evaluator takes beyond the state, from tracing alone."""
+        return EvaluatorPlan(self._build(config, target)).estimate
 
     def everything(self, config: ConfigDict, target: Target) -> Row:
         """Adds the slope and the loss's own share to `step`."""
@@ -118,47 +141,63 @@ class Planner:
         loss = self.loss(config, target)
         row.loss_bytes, row.loss_peak_bytes = loss.loss_bytes, loss.loss_peak_bytes
 
-    def _remembered(
-        self, compute: Callable[[Step, Target], dict[str, Any]], config: ConfigDict, target: Target
-    ) -> dict[str, Any]:
-        key = compute.__name__, plain(config), str(target), target.card
-        found: dict[str, Any] | None = self.cache.get(key) if self.cache else None
+    def _build(self, config: ConfigDict, target: Target) -> Step:
+        """Keeps the last step, so that its estimate and its compile share one trace."""
+        key = _describe(config, target)
+        if key not in self._last_step:
+            compilable, _ = _compilable(config, target)
+            self._last_step = {key: Step(compilable, target.devices())}
+        return self._last_step[key]
+
+    def _row(
+        self,
+        traces: Sequence[Any],
+        config: ConfigDict,
+        target: Target,
+        compile_: Callable[[], Row],
+    ) -> Row:
+        """Returns the row that `compile_` makes of these programs, or made of them before."""
+        key = [fingerprint(traced) for traced in traces], plain(config), str(target), target.card
+        found = self.cache.get(key) if self.cache else None
         if found:
-            return found
-        config, notes = _compilable(config, target)
-        found = compute(Step(config, target.devices()), target)
-        found.get("notes", []).extend(notes + target.card.caveats(config.dtype))
+            return Row(**found)
+        row = compile_()
+        _, notes = _compilable(config, target)
+        row.notes += notes + target.card.caveats(config.dtype)
         # Refusals for other reasons than size may be the installation's fault.
-        if self.cache and (found.get("peak_bytes") or not found.get("error")):
-            self.cache.put(key, found)
-        return found
+        if self.cache and (row.peak_bytes or not row.error):
+            self.cache.put(key, dataclasses.asdict(row))
+        return row
 
-    def _estimate(self, step: Step, target: Target) -> dict[str, Any]:
-        self._estimates += 1
-        if time.monotonic() - self._last_word > _PATIENCE_SECONDS:
-            self._say(
-                "Estimating setting %d for %s, without compiling ...", self._estimates, target
-            )
-        return Estimate.of(step, target.card)._asdict()
-
-    def _compile_step(self, step: Step, target: Target) -> dict[str, Any]:
+    def _compile_step(self, step: Step, target: Target) -> Row:
         programs = list(step.programs().values())
         results = self._compile("the step", [x.traced for x in programs], step, target)
         built = [Built(x, *result) for x, result in zip(programs, results, strict=True)]
         row = step_row(step, built, target.name, target.card.devices_per_host)
         costs.add_step(row, built, target.card, step)
-        return dataclasses.asdict(row)
+        return row
 
-    def _compile_loss(self, step: Step, target: Target) -> dict[str, Any]:
+    def _compile_loss(self, traced: Any, step: Step, target: Target) -> Row:
         row = Row(target.name, target.count, step.config.input.batch_size)
-        traced = _trace_loss(step)
         [(compiled, footprint)] = self._compile("the loss", [traced], step, target)
         row.loss_bytes, row.error = footprint.temporaries, footprint.refusal
         row.notes += footprint.notes
         if target.platform == "tpu":
             row.loss_peak_bytes = footprint.compiler_peak or footprint.peak
         costs.add_to(row, traced, compiled, target.card)
-        return dataclasses.asdict(row)
+        return row
+
+    def _compile_evaluator(self, step: Step, target: Target, name: str, traced: Any) -> Footprint:
+        """Rows that differ in what evaluators do not see, such as the batch, share this compile."""
+        key = fingerprint(traced), str(target), target.card
+        found = self.cache.get(key) if self.cache else None
+        if found:
+            return Footprint(found["peak"], refusal=found["refusal"])
+        self._say("Compiling evals.%s for %s ...", name, target)
+        _, footprint = compile_traced(traced, step.mesh, long=True)
+        if self.cache and footprint.peak is not None:
+            self.cache.put(key, {"peak": footprint.peak, "refusal": footprint.refusal})
+        return footprint
 
     def _compile(
         self, what: str, traces: Sequence[Any], step: Step, target: Target
@@ -189,6 +228,10 @@ def set_slope(row: Row, other: Row) -> None:
         run = examples - other.batch_size // other.devices
         row.bytes_per_example = round((row.peak_bytes - other.peak_bytes) / run)
         row.fixed_bytes = row.peak_bytes - examples * row.bytes_per_example
+
+
+def _describe(config: ConfigDict, target: Target) -> str:
+    return repr((plain(config), str(target), target.card))
 
 
 def _has_loss_alone(config: ConfigDict) -> bool:

@@ -257,7 +257,11 @@ def _stack_panel(axes: Axes, rows: Sequence[Row], colours: dict[str, str]) -> No
         ends = [end + size for end, size in zip(ends, sizes, strict=True)]
     ends = [max(end, row.measured_bytes or 0) for end, row in zip(ends, rows, strict=True)]
     for y, (row, end) in enumerate(zip(rows, ends, strict=True)):
-        text = units.memory(row.peak_bytes) + ", does not fit" * (row.fits is False)
+        text = units.memory(row.peak_bytes)
+        if row.evaluators_overflow:
+            text += f", evaluators {units.memory(row.eval_bytes)}"
+        if row.fits is False:
+            text += ", does not fit"
         if row.measured_bytes:
             axes.plot(row.measured_bytes, y, **_MEASURED)
             text += f" (measured {units.memory(row.measured_bytes)})"

@@ -34,7 +34,7 @@ class Row:
     """A plan for one target and one choice of settings. Sizes are per device, and None if unknown.
 
     Figures are compiled, except that those whose names begin with `measured` are measured, and
-    those from `step_seconds` on are predicted. `docs/planning.md` describes the fields.
+    those from `step_seconds` to `runners_up` are predicted. `docs/planning.md` has the fields.
     """
 
     target: str
@@ -67,6 +67,8 @@ class Row:
     run_hours: float | None = None
     run_cost: float | None = None
     runners_up: list[dict[str, Any]] | None = None
+    eval_bytes: int | None = None
+    eval_name: str | None = None
 
     @property
     def platform(self) -> str:
@@ -84,13 +86,29 @@ class Row:
         assert self.capacity_bytes is not None
         return int(self.capacity_bytes * (1 - self.margin))
 
+    @property
+    def needed_bytes(self) -> int:
+        """The peak of the step or of the evaluators, whichever is larger."""
+        return max(self.peak_bytes or 0, self.eval_bytes or 0)
+
+    @property
+    def evaluators_overflow(self) -> bool:
+        """Whether an evaluator is known not to fit."""
+        return bool(self.capacity_bytes and self.eval_bytes and self.eval_bytes > self.limit)
+
     def judge(self, capacity: int | None) -> None:
         """Sets the capacity and the verdict. A refusal for other reasons than size has none."""
         self.capacity_bytes = capacity
         if capacity is None:
             self.notes.append("These devices report no capacity, so the step may or may not fit.")
         elif self.peak_bytes is not None:
-            self.fits = not self.error and self.peak_bytes <= self.limit
+            self.fits = not self.error and self.needed_bytes <= self.limit
+            if self.evaluators_overflow and self.peak_bytes <= self.limit:
+                self.notes.append(
+                    f"The step fits, but evals.{self.eval_name} needs "
+                    f"{units.memory(self.eval_bytes)}. Give it a smaller batch_size if it takes "
+                    f"one, or switch it off with --config.evals.{self.eval_name}=None."
+                )
         elif "RESOURCE_EXHAUSTED" in (self.error or ""):
             self.fits = False
 
@@ -98,7 +116,7 @@ class Row:
         """Refuses a step that fits its devices, if their host's memory is too small."""
         needed = self.host_bytes or 0
         if self.platform == "cpu":  # Those devices' memory is the host's too.
-            needed += local_devices * (self.peak_bytes or 0)
+            needed += local_devices * self.needed_bytes
         if self.fits is not False and needed > capacity:
             self.fits = False
             self.notes.append(

@@ -40,6 +40,7 @@ def summary(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
     """Returns the headings and cells of the main table, without columns that no row fills."""
     figures: list[_Column] = [
         _column("peak", "peak_bytes"),
+        _column("evaluators", "eval_bytes"),
         ("capacity", lambda row: None if row.fits is None else units.memory(row.capacity_bytes)),
         ("fits", _verdict),
         _column("host", "host_bytes"),
@@ -121,6 +122,10 @@ def remarks(rows: Sequence[Row]) -> list[str]:
         lines.append(
             "* Derived from the compiler's totals; 'fixed' and 'per example' are estimated. "
             "The other parts are exact, from shapes."
+        )
+    if any(row.eval_bytes for row in rows):
+        lines.append(
+            "'evaluators' is the peak of the largest one, with the state. It must fit as well."
         )
     margins = {row.platform: row.margin for row in rows if row.fits is not None}
     for platform, margin in margins.items():

@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 
 from jaxmem import trees
 from jaxmem.data.loader.turns import Turns
+from jaxmem.data.pp import Pipeline
 from jaxmem.runtime import compiling
 from jaxmem.step import ema, loss_scale
 from jaxmem.step.gradients import Differentiator, Gradients, replace
@@ -41,10 +42,13 @@ class Step(Layout):
         self.scheduled = bool(self.offloaded & {"inputs", "optimizer"})
         self._pmap = config.spmd == "pmap" and not self.scheduled
         self.differentiator = self._differentiator()
-        self.batch = self.piece = self._examples(config.input.batch_size)
+        example = self.trainer.example
+        self.batch = self.piece = self.examples(example, config.input.batch_size, self.pipeline)
         if self.scheduled:
             rows = config.input.batch_size // self.differentiator.passes
-            self.piece = self._examples(rows + len(devices) * self.trainer.sees_previous)
+            if self.trainer.sees_previous:
+                rows += len(devices)
+            self.piece = self.examples(example, rows, self.pipeline)
 
     @property
     def rereads(self) -> bool:
@@ -81,11 +85,14 @@ class Step(Layout):
             first_layers,
         )
 
-    def _examples(self, count: int) -> Batch:
-        floats = self.pipeline.float_keys
+    def examples(
+        self, example: Mapping[str, jax.ShapeDtypeStruct], count: int, pipeline: Pipeline
+    ) -> Batch:
+        """Returns the shapes and shardings of `count` examples, as they leave the host."""
+        floats = pipeline.float_keys
         return {
             name: self.abstract((count, *x.shape), "f4" if name in floats else x.dtype, P(AXIS))
-            for name, x in self.trainer.example.items()
+            for name, x in example.items()
         }
 
     def gradients(
@@ -190,6 +197,10 @@ class Step(Layout):
 
     def programs(self) -> dict[str, Program]:
         """Returns all that a step runs, by name. The last one returns the metrics."""
+        return self._programs
+
+    @functools.cached_property
+    def _programs(self) -> dict[str, Program]:
         if self.scheduled:
             return Schedule(self).programs()
         return {"step": Program(self.trace(), (self.state, self.batch), inputs=self.batch)}
@@ -231,18 +242,41 @@ class Step(Layout):
         return pieces if self.scheduled else pieces[0]
 
     @functools.cached_property
-    def predict(self) -> Callable[[Variables, str, Batch, Callable[[Batch], Batch]], Any]:
-        """Runs one of the trainer's `predict` functions on a sharded batch, after `finish`."""
+    def predict(self) -> jax.stages.Wrapped:
+        """Is `(variables, name, batch, finish) -> rows`, for a function in `Trainer.predict`.
 
-        def predict(variables: Variables, name: str, batch: Batch, finish: Any) -> Any:
+        It runs on a sharded batch, after `finish`, and on one micro-batch at a time.
+        """
+
+        def predict(
+            variables: Variables, name: str, batch: Batch, finish: Callable[[Batch], Batch]
+        ) -> Any:
             def local(variables: Variables, batch: Batch) -> Any:
                 opened, ctx = self.differentiator.open(variables)
-                return self.trainer.predict[name](opened, finish(batch), ctx)
+
+                def one_pass(some: Batch) -> Any:
+                    return self.trainer.predict[name](opened, finish(some), ctx)
+
+                return _in_passes(one_pass, batch, self.config.memory.microbatch)
 
             specs = self.differentiator.specs, P(AXIS)
             return self.shard_map(local, specs, P(AXIS))(variables, batch)
 
-        return jax.jit(predict, static_argnums=(1, 3))
+        return jax.jit(predict, static_argnums=(1, 3), keep_unused=True)
+
+
+def _in_passes(function: Callable[[Batch], Any], batch: Batch, size: int) -> Any:
+    """Returns `function(batch)`, computed `size` examples at a time. A size of 0 means all."""
+    count = len(jax.tree.leaves(batch)[0])
+    if not size or count <= size:
+        return function(batch)
+
+    def one_pass(first: jax.Array) -> Any:
+        places = jnp.minimum(first + jnp.arange(size), count - 1)
+        return function(jax.tree.map(lambda x: x[places], batch))
+
+    passes = jax.lax.map(one_pass, jnp.arange(0, count, size))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], passes)
 
 
 @dataclasses.dataclass(frozen=True)

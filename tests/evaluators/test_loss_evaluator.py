@@ -1,5 +1,8 @@
 """The `loss` evaluator, against losses worked out in NumPy."""
 
+import contextlib
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -10,9 +13,11 @@ from jaxmem.config import load_config
 from jaxmem.data import open_source, parse_pp
 from jaxmem.errors import UserError
 from jaxmem.loop.evaluation import Evaluation
+from jaxmem.runtime import plugins
 from jaxmem.step.builder import Step
+from jaxmem.step.scoring import Scorer
 from jaxmem.step.state import shardings
-from jaxmem.trainer import Context
+from jaxmem.trainer import Context, Loss, Mean
 
 
 def entry(count, **options):
@@ -83,6 +88,62 @@ def test_masks_noise_and_batch_statistics_do_not_depend_on_the_split(make):
     one, many = measure(make(entry(7)), 1, 0.1)[0], measure(make(split), 4, 0.1)[0]
     assert one["val/loss"] > 0
     assert many == pytest.approx(one, rel=1e-4, abs=1e-3 * (make is tiny_ijepa))
+
+
+def test_a_coupled_loss_gets_the_entries_that_it_reads_from_every_pass(monkeypatch):
+    def coupled(config):
+        def loss(variables, logits, batch, ctx):
+            return Loss(Mean(batch["labels"][:, 0].std() + batch["image"][:, 4].std()))
+
+        return dataclasses.replace(build(config), loss=loss, couples_examples=True)
+
+    module = plugins.trainer_module(TOY)
+    build = module.build
+    monkeypatch.setattr(module, "build", coupled)
+    config = load_config(TOY, entry(11, batch_size=7) | {"memory.microbatch": 2})
+    batch = examples(config, 11)
+    first, rest = (
+        batch["labels"][rows, 0].std() + np.float64(batch["image"])[rows, 4].std()
+        for rows in (slice(7), slice(7, 11))
+    )
+    wanted = (7 * first + 4 * rest) / 11
+    assert measure(config, 2)[0]["val/loss"] == pytest.approx(wanted, rel=1e-5)
+
+
+def unwritten(keys):
+    raise NotImplementedError("the evaluation branch")
+
+
+def asserts(keys):
+    assert keys is not None
+
+
+@pytest.mark.parametrize(
+    ("without_keys", "bug"),
+    [
+        (jax.vmap(jax.random.normal), None),
+        (lambda keys: jax.random.normal(keys[0]), None),
+        (jax.random.split, None),
+        (asserts, None),
+        (unwritten, NotImplementedError),
+        (lambda keys: {}["keys"], KeyError),
+        (lambda keys: jax.numpy.ones(2) @ jax.numpy.ones(3), TypeError),
+    ],
+)
+def test_only_a_want_of_keys_brings_keys(without_keys, bug):
+    step = Step(load_config(TOY), jax.devices()[:1])
+    toy, given = step.trainer, []
+
+    def forward(variables, batch, ctx):
+        given.append(ctx.keys is not None)
+        if ctx.keys is None:
+            without_keys(ctx.keys)
+        return toy.forward(variables, batch, ctx)
+
+    step.trainer = dataclasses.replace(toy, forward=forward)
+    with pytest.raises(bug) if bug else contextlib.nullcontext():
+        Scorer(step).programs(step.state.variables, step.batch, 16, step.pipeline.device)
+    assert given == ([False] if bug else [False, True])
 
 
 def test_a_wrong_shape_is_refused_before_any_step():

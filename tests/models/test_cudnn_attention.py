@@ -145,6 +145,6 @@ def test_the_loss_evaluator_does_without_the_kernel():
     step = Step(tiny_ijepa({"dtype": "bfloat16"}), jax.devices()[:1])
     step.chip = H100._replace(present=False)
     with tracing_for(step.chip):
-        scores = Scorer(step)._rows.trace(step.state.variables, step.batch, 0, step.pipeline.device)
+        (scores,) = Scorer(step).programs(step.state.variables, step.batch, 8, step.pipeline.device)
     assert STAND_IN in str(step.trace().jaxpr)
-    assert STAND_IN not in str(scores.jaxpr)
+    assert STAND_IN not in str(scores.traced.jaxpr)

@@ -1,7 +1,6 @@
 import json
 import math
 import re
-import shutil
 
 import jax
 import jax.numpy as jnp
@@ -180,15 +179,53 @@ def test_only_loss_leaves_the_whole_step_null(tmp_path):
     assert row["loss_bytes"] > 0
 
 
-def test_asking_again_compiles_nothing_until_the_trainer_changes(tmp_path, monkeypatch):
-    trainer = shutil.copy(TOY, tmp_path / "mine.py")
+READS_A_FILE = """
+from pathlib import Path
+import toy_trainer
+from toy_trainer import KEYS
+
+def build(config):
+    config = config.copy_and_resolve_references()
+    config.model.classes = int(Path(__file__).with_suffix(".txt").read_text())
+    return toy_trainer.build(config)
+"""
+
+
+def test_asking_again_compiles_nothing_until_the_program_changes(tmp_path, monkeypatch):
+    trainer, classes = tmp_path / "mine.py", tmp_path / "mine.txt"
+    trainer.write_text(READS_A_FILE)
+    classes.write_text("16")
     config, target = load_config(TOY, {"trainer": str(trainer)}), Target("cpu", 2)
-    first = Planner().step(config, target)
-    monkeypatch.setattr(planning, "compile_traced", lambda *_, **__: 1 / 0)
-    assert Planner().step(config, target) == first
-    trainer.write_text(trainer.read_text() + "\n# Edited.\n")
-    with pytest.raises(ZeroDivisionError):
-        Planner().step(config, target)
+    first, rough = Planner().step(config, target), Planner().estimate(config, target)
+    with monkeypatch.context() as patch:
+        patch.setattr(planning, "compile_traced", lambda *_, **__: pytest.fail("It compiled."))
+        assert Planner().step(config, target) == first
+    classes.write_text("1600")
+    assert Planner().step(config, target).parts["weights"] == 100 * first.parts["weights"]
+    assert Planner().estimate(config, target).gradients == 100 * rough.gradients
+
+
+@pytest.mark.parametrize(
+    ("given", "prices"),
+    [
+        ("--target=cpu:1 --price=2 --target=cpu:1,1 --price=5", [2, 5, 5]),
+        ("--target=cpu:1 --price=2 --target=cpu:1 --target=cpu:1 --price=0", [2, None, 0]),
+        ("--target=cpu:1 --price=2 --target=cpu:1", [2, 2]),
+        ("--price=2 --target=cpu:1 --target=cpu:1", [2, 2]),
+    ],
+)
+def test_a_price_belongs_to_the_target_before_it(given, prices, tmp_path, monkeypatch):
+    monkeypatch.setattr(Planner, "everything", lambda *_: Row("cpu", 3, run_hours=10))
+    rows = rows_of(tmp_path, TOY, *given.split())
+    assert [row["run_cost"] for row in rows] == [price and 30 * price for price in prices]
+
+
+@pytest.mark.parametrize(
+    "given", ["--price=1 --target=cpu:1 --price=2", "--target=cpu:1 --price=1 --price=2"]
+)
+def test_a_price_without_a_target_of_its_own_is_refused(given):
+    with pytest.raises(UserError, match="no --target of its own"):
+        plan_command.main([f"--config={TOY}", *given.split()])
 
 
 @settings(max_examples=200)
@@ -253,6 +290,14 @@ def test_any_function_can_be_planned():
     assert row.parts["arguments_and_outputs"] == 4 * (256 * 256 + 256 * 512 + 256 * 512)
     assert sum(row.parts.values()) == row.peak_bytes
     assert row.fits
+
+
+@pytest.mark.compiler
+def test_a_replicated_argument_stays_on_the_host():
+    on_host = NamedSharding(make_mesh(1), P(), memory_kind="pinned_host")
+    x = jax.ShapeDtypeStruct((1024, 1024), jnp.float32, sharding=on_host)
+    row = plan_function(lambda x: jax.device_put(x, jax.memory.Space.Device).sum(), x, target="t4")
+    assert row.host_bytes == 4 * MIB
 
 
 @pytest.mark.parametrize(

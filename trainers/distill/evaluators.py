@@ -16,12 +16,16 @@ from jaxmem.evaluators import (
     Feed,
     Model,
     Options,
+    Pass,
     from_host,
     register_evaluator,
     to_host,
     write_grid,
 )
+from jaxmem.trainer import Trainer
 from jaxmem.weights import split_pp
+
+_SEED = jax.ShapeDtypeStruct((), np.uint32)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,7 +53,20 @@ class SampleOptions:
         checked("seed", self.seed, Number(0, high=2**31))
 
 
-@register_evaluator("samples", options=SampleOptions, needs=["samples"])
+def _sample_passes(
+    options: SampleOptions, config: Mapping[str, Any], mesh: Mesh, trainer: Trainer
+) -> list[Pass]:
+    example = dict(
+        labels=trainer.example["labels"],
+        empty=trainer.example["labels"],
+        seed=_SEED,
+        guidance=jax.ShapeDtypeStruct((), np.float32),
+        steps=jax.ShapeDtypeStruct((), np.int32),
+    )
+    return [Pass("samples", example, mesh.size)]
+
+
+@register_evaluator("samples", options=SampleOptions, needs=["samples"], passes=_sample_passes)
 def build_samples(
     name: str, options: SampleOptions, config: Mapping[str, Any], mesh: Mesh
 ) -> Evaluator:
@@ -83,7 +100,14 @@ def build_samples(
     return evaluate
 
 
-@register_evaluator("denoising", needs=["errors"])
+def _error_passes(
+    options: Options, config: Mapping[str, Any], mesh: Mesh, trainer: Trainer
+) -> list[Pass]:
+    example = {**trainer.example, "seed": _SEED}
+    return [Pass("errors", example, options.pass_size(config, mesh), options.pp)]
+
+
+@register_evaluator("denoising", needs=["errors"], passes=_error_passes)
 def build_errors(name: str, options: Options, config: Mapping[str, Any], mesh: Mesh) -> Evaluator:
     """Returns the evaluator of each term of the loss. An example's noise is the same every time."""
     pipeline, source = parse_pp(options.pp), open_source(options.data)
