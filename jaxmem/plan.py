@@ -27,8 +27,24 @@ _MOST_FRACTION = 0.9
 """CUDA and NCCL need the rest of a card."""
 
 
+class _Once(argparse.Action):
+    """Stores a flag's value. A second one would silently replace it, in the rows of all targets."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        value: object,
+        flag: str | None = None,
+    ) -> None:
+        if vars(namespace)[self.dest] not in (None, value):
+            parser.error(f"{flag} has two values, but one serves the whole plan. Plan each apart")
+        setattr(namespace, self.dest, value)
+
+
 def _parser() -> cli.Parser:
     parser = cli.Parser("plan", __doc__, epilog=levers.manual())
+    parser.register("action", None, _Once)
     add = parser.add_argument
     # Importing the planner would import JAX.
     cards = tomllib.loads((Path(__file__).parent / "planner" / "cards.toml").read_text())

@@ -1,5 +1,7 @@
 """Plans any jitted function."""
 
+import contextlib
+import functools
 from typing import Any
 
 import jax
@@ -28,6 +30,28 @@ def target_mesh(target: str = "local") -> Mesh:
     return Mesh(np.array(_target(target).devices()), (AXIS,))
 
 
+def _is_on_host(x: Any) -> bool:
+    is_placed = isinstance(x, jax.ShapeDtypeStruct | jax.Array) and x.sharding is not None
+    return is_placed and x.sharding.memory_kind == HOST
+
+
+def _on_target(mesh: Mesh, x: Any) -> Any:
+    """Returns an argument's shape, with its own sharding if that is over `mesh`."""
+    if not isinstance(x, jax.ShapeDtypeStruct | jax.Array | np.ndarray):
+        return x
+    sharding = None if isinstance(x, np.ndarray) else x.sharding
+    if _is_on_host(x):
+        # JAX forgets the kind of memory of devices that are only described, but not of no devices.
+        is_split = isinstance(sharding, NamedSharding) and sharding.mesh.shape == mesh.shape
+        spec = x.sharding.spec if is_split else P()
+        sharding = NamedSharding(mesh.abstract_mesh, spec, memory_kind=HOST)
+    elif isinstance(sharding, NamedSharding) and sharding.mesh == mesh.abstract_mesh:
+        sharding = NamedSharding(mesh, sharding.spec)
+    elif sharding is None or sharding.device_set != set(mesh.devices):
+        sharding = NamedSharding(mesh, P())
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+
 def plan_function(
     function: Any, *args: Any, target: str = "local", mem_fraction: float | None = None
 ) -> Row:
@@ -36,26 +60,20 @@ def plan_function(
     Args:
         function: A jitted function, or a plain one to be jitted.
         *args: Trees of `jax.ShapeDtypeStruct` or arrays. Shard them over the devices of
-            `target_mesh(target)`; any other is replicated. One in `pinned_host` memory stays there.
-            Static arguments pass unchanged.
+            `target_mesh(target)`; any other is replicated. One in `pinned_host` memory stays there;
+            shard it over that mesh's `abstract_mesh`. Static arguments pass unchanged.
         target: As for `python -m jaxmem.plan --target`, with one count.
         mem_fraction: JAX's share of a GPU: the environment's, else JAX's own.
     """
     mesh = target_mesh(target)
-
-    def abstract(x: Any) -> Any:
-        if not isinstance(x, jax.ShapeDtypeStruct | jax.Array | np.ndarray):
-            return x
-        sharding = getattr(x, "sharding", None)
-        if sharding is None or sharding.device_set != set(mesh.devices):
-            on_host = sharding is not None and sharding.memory_kind == HOST
-            sharding = NamedSharding(mesh, P(), memory_kind=HOST if on_host else None)
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-
+    arguments = jax.tree.map(functools.partial(_on_target, mesh), args)
     jitted = function if hasattr(function, "trace") else jax.jit(function)
-    with compiling.tracing_for(compiling.Chip.of(mesh.devices[0])):
-        traced = jitted.trace(*jax.tree.map(abstract, args))
-    compiled, footprint = compile_traced(traced, mesh)
+    # An argument on the host names no devices, so those must come from the context.
+    any_on_host = any(map(_is_on_host, jax.tree.leaves(arguments)))
+    with jax.set_mesh(mesh) if any_on_host else contextlib.nullcontext():
+        with compiling.tracing_for(compiling.Chip.of(mesh.devices[0])):
+            traced = jitted.trace(*arguments)
+        compiled, footprint = compile_traced(traced, mesh)
     row = Row(_target(target).name, mesh.size, peak_bytes=footprint.peak, error=footprint.refusal)
     if footprint.peak is not None and footprint.temporaries is not None:
         held = footprint.peak - footprint.temporaries

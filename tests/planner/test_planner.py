@@ -220,6 +220,13 @@ def test_a_price_belongs_to_the_target_before_it(given, prices, tmp_path, monkey
     assert [row["run_cost"] for row in rows] == [price and 30 * price for price in prices]
 
 
+@pytest.mark.parametrize("flag", ["--budget", "--mem_fraction", "--per_device_batch"])
+def test_a_second_value_does_not_replace_the_first(flag):
+    second = "0.5" if flag == "--mem_fraction" else "2"
+    with pytest.raises(UserError, match=f"{flag} has two values"):
+        plan_command.main([f"--config={TOY}", "--target=cpu", flag, "1", flag, second])
+
+
 @pytest.mark.parametrize(
     "given", ["--price=1 --target=cpu:1 --price=2", "--target=cpu:1 --price=1 --price=2"]
 )
@@ -293,11 +300,18 @@ def test_any_function_can_be_planned():
 
 
 @pytest.mark.compiler
-def test_a_replicated_argument_stays_on_the_host():
-    on_host = NamedSharding(make_mesh(1), P(), memory_kind="pinned_host")
+@pytest.mark.parametrize("split", [True, False])
+def test_an_argument_on_the_host_stays_there(split):
+    mesh = target_mesh("t4:2").abstract_mesh if split else make_mesh(1)
+    on_host = NamedSharding(mesh, P("data"), memory_kind="pinned_host")
     x = jax.ShapeDtypeStruct((1024, 1024), jnp.float32, sharding=on_host)
-    row = plan_function(lambda x: jax.device_put(x, jax.memory.Space.Device).sum(), x, target="t4")
-    assert row.host_bytes == 4 * MIB
+
+    def first_row(x):
+        return jax.device_put(x, jax.memory.Space.Device)[0]
+
+    row = plan_function(first_row, x, target="t4:2")
+    assert row.host_bytes == (4 if split else 8) * MIB
+    assert row.parts["arguments_and_outputs"] < MIB
 
 
 @pytest.mark.parametrize(
