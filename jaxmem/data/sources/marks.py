@@ -97,7 +97,7 @@ def _in_folder(source: InFiles, listing: Listing) -> np.ndarray:
 
 
 def _from_lists(names: Sequence[str], listing: Listing) -> list[str]:
-    """Reads lists like VOC's `val.txt`. Of several folders of them, the fullest is used."""
+    """Reads lists like VOC's `val.txt`, from the folder that lists the most images."""
     texts = [name for name in listing.others if files.suffix(name) == "txt"]
     lists = [name for name in texts if splits.mark(posixpath.basename(name))]
     pictures = set(map(posixpath.basename, listing.images if lists else ()))
@@ -108,7 +108,7 @@ def _from_lists(names: Sequence[str], listing: Listing) -> list[str]:
         folders[posixpath.dirname(name)].append(name)
     best: list[str] = []
     most = 0
-    for folder in sorted(folders, key=lambda name: ("segment" not in name.lower(), name)):
+    for folder in sorted(folders, key=lambda name: (not name.endswith("Segmentation"), name)):
         entries: dict[str, str] = {}
         for name in sorted(folders[folder], key=_test_lists_first):
             title = stem(posixpath.basename(name))
