@@ -146,8 +146,9 @@ def _averaged(step: Step) -> tuple[Variables, int]:
     """Returns the variables that `ema=True` shows, and the bytes of those that are copied."""
     variables = step.state.variables
     params = trees.flatten(variables.params)
-    means = {name: x.update(dtype=params[name].dtype) for name, x in step.state.ema.items()}
-    copies = [x for name, x in means.items() if x.dtype != step.state.ema[name].dtype]
+    stored: Mapping[str, Any] = step.state.ema
+    means = {name: x.update(dtype=params[name].dtype) for name, x in stored.items()}
+    copies = [x for name, x in means.items() if x.dtype != stored[name].dtype]
     return variables._replace(params=replace(variables.params, means)), device_bytes(copies)
 
 

@@ -41,9 +41,10 @@ def _on_target(mesh: Mesh, x: Any) -> Any:
         return x
     sharding = None if isinstance(x, np.ndarray) else x.sharding
     if _is_on_host(x):
-        # JAX forgets the kind of memory of devices that are only described, but not of no devices.
-        is_split = isinstance(sharding, NamedSharding) and sharding.mesh.shape == mesh.shape
-        spec = x.sharding.spec if is_split else P()
+        # JAX drops the memory kind over devices that are only described. An abstract mesh keeps it.
+        spec = P()
+        if isinstance(sharding, NamedSharding) and sharding.mesh.shape == mesh.shape:
+            spec = sharding.spec
         sharding = NamedSharding(mesh.abstract_mesh, spec, memory_kind=HOST)
     elif isinstance(sharding, NamedSharding) and sharding.mesh == mesh.abstract_mesh:
         sharding = NamedSharding(mesh, sharding.spec)

@@ -81,7 +81,8 @@ class Scorer:
     def _together(
         self, variables: Variables, pieces: Iterable[Piece], finish: _Finish
     ) -> dict[str, Mean]:
-        parts, start, total = [], 0, 0
+        parts: list[tuple[Batch, Any]] = []
+        start, total = 0, 0
         for batch, first, count in pieces:
             outputs = self._outputs(variables, batch, first, finish)
             if not parts:
