@@ -46,7 +46,9 @@ def evaluate(
         raise UserError("There are no weights to evaluate. Give --workdir, or set model_init.")
     step = _step(with_data(config), devices)
     evaluation = Evaluation(step, None, config.input.batch_size)
-    return {"step": 0, **evaluation.run(step.init_variables(step.pretrained()), 0)}
+    variables = step.pretrained()
+    leaks.refuse(config, leaks.behind_model_init(config))
+    return {"step": 0, **evaluation.run(step.init_variables(variables), 0)}
 
 
 def _of_checkpoint(

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 _DATA_PATHS = ("path", "mask_path", "data_dir")
+_BRACES = re.compile(r"\{([^{},]*?)(?:,|\.\.)[^{}]*\}")
+"""Its group is the first name that a pair of braces stands for."""
 _QUOTED = re.compile(r"""\br?"([^"]*)"|\br?'([^']*)'|"([^"]*)"|'([^']*)'""")
 _TOKENIZER_FILES = ("tokenizer*.json", "*.model")
 
@@ -37,9 +39,10 @@ def anchored(value: Any, folders: Sequence[Path], keys: tuple[str, ...] = ()) ->
 def _absolute(pattern: str, folders: Sequence[Path]) -> str:
     if not pattern or os.path.isabs(pattern) or "://" in pattern:
         return pattern
-    wildcards = re.sub(r"\{.*\}|\*+", "*", glob.escape(pattern).replace("[*]", "*"))
+    first = glob.escape(_BRACES.sub(r"\1", pattern)).replace("[*]", "*")
     for folder in folders:
-        if any(glob.iglob(wildcards, root_dir=folder)):
+        matches = glob.iglob(first, root_dir=folder, recursive=True)
+        if os.path.exists(folder / pattern) or any(matches):
             return os.path.abspath(folder / pattern)
     return pattern
 

@@ -13,6 +13,7 @@ from jaxmem.data.splits import Data, for_evaluator, leak
 from jaxmem.errors import UserError
 from jaxmem.workdir import runs
 from jaxmem.workdir.anchoring import anchored
+from jaxmem.workdir.checkpoint import saved_steps
 
 _CHOOSING_KEYS = ("split", "holdout", "image_key")
 """Beside the edition, the keys of `input.data` that decide which examples are held out."""
@@ -33,6 +34,18 @@ def trained_on(
         return entries
     place = anchored({"path": path}, [Path.cwd()])
     return [x | place if x["path"] == latest["path"] else x for x in entries]
+
+
+def behind_model_init(config: ConfigDict) -> list[dict[str, Any]]:
+    """Returns what the run that `model_init` names has trained on, if it names a workdir."""
+    source = config.model_init
+    if not isinstance(source, str) or source.endswith(".npz"):
+        return []
+    if not (source.startswith("gs://") or Path(source, "metrics.jsonl").expanduser().is_file()):
+        return []
+    workdir = runs.locate(source)
+    steps = saved_steps(workdir)
+    return trained_on(workdir, steps[-1], config) if steps else []
 
 
 def refuse(config: ConfigDict, trained: Sequence[Data]) -> None:

@@ -2,19 +2,23 @@
 
 import logging
 import re
+from pathlib import Path
+from typing import Any
 
 from etils import epath
 from ml_collections import ConfigDict
 
 from jaxmem import _released
 from jaxmem.config import levers
-from jaxmem.config.defaults import DATA_KEYS, default_values, engine_value, schema
+from jaxmem.config.defaults import engine_value, schema
 from jaxmem.config.durations import Timescale
 from jaxmem.config.load import override, plain
 from jaxmem.config.rescale import rescale
+from jaxmem.data.splits import with_defaults
 from jaxmem.errors import UserError
 from jaxmem.step.builder import Step
 from jaxmem.workdir import runs
+from jaxmem.workdir.anchoring import anchored
 from jaxmem.workdir.best import Best
 from jaxmem.workdir.checkpoint import TrainingData, saved_steps
 from jaxmem.workdir.storage_faults import names_in, reported
@@ -33,16 +37,26 @@ def with_edition(workdir: epath.Path, config: ConfigDict, step: int = 0) -> Conf
         if not saved_steps(workdir):
             return config
         old, new = runs.stored_data(workdir, step), plain(config.input.data)
-    if old["edition"] > new["edition"] or not runs.is_same_source(old, new):
+    edition = old["edition"]
+    if edition > new["edition"] or not runs.is_same_source(old, new):
         return config
-    keys = ["input.data.edition"] + [  # Or a held-out split would take in training images.
-        f"evals.{name}.{key}.edition"
-        for name, entry in plain(config.evals).items()
-        for key, data in (entry.items() if isinstance(entry, dict) else ())
-        if key.endswith("data") and isinstance(data, dict) and data.get("path") == new["path"] != ""
-        if old["edition"] < (data.get("edition") or default_values(DATA_KEYS)["edition"])
-    ]
-    return override(config, dict.fromkeys(keys, old["edition"]))
+    keys = ["input.data.edition"]
+    for name, entry in plain(config.evals).items():  # Or a held-out split would take in others.
+        for key, data in entry.items() if isinstance(entry, dict) else ():
+            if key.endswith("data") and isinstance(data, dict) and _rereads(data, new, edition):
+                keys.append(f"evals.{name}.{key}.edition")
+    return override(config, dict.fromkeys(keys, edition))
+
+
+def _rereads(data: dict[str, Any], trained: dict[str, Any], edition: int) -> bool:
+    """Whether an evaluator's data names the training data itself, in a later edition."""
+    data = with_defaults(data)
+    if data["edition"] <= edition:
+        return False
+    if not trained["path"]:
+        return not data["path"] and data["name"] == trained["name"]
+    paths = (anchored({"path": str(x["path"])}, [Path.cwd()])["path"] for x in (data, trained))
+    return data["path"] == trained["path"] or len(set(paths)) == 1
 
 
 def stored_keep_best(workdir: epath.Path) -> str:

@@ -19,9 +19,11 @@ from jaxmem.config.load import override, plain
 from jaxmem.errors import UserError
 from jaxmem.loop import training
 from jaxmem.runtime import registry
+from jaxmem.step.builder import Step
 from jaxmem.workdir import runs
 from jaxmem.workdir.anchoring import anchored
 from jaxmem.workdir.reopening import reopen
+from jaxmem.workdir.resuming import with_edition
 
 WORDS = "one", "two", "three"
 KEYS = {
@@ -109,6 +111,25 @@ def test_what_was_trained_on_cannot_be_held_out_later(project, tmp_path, monkeyp
         evaluate(capsys, run, *flags({"evals.val": KEYS["evals.val"]}))
 
 
+def test_a_run_as_model_init_is_not_scored_on_its_training_data(project, monkeypatch):
+    monkeypatch.chdir(project)
+    monkeypatch.setattr(Step, "pretrained", lambda _: None)  # This trainer loads no weights.
+    keys = KEYS | {"model_init": "run", "input.data.holdout": 0.5}
+    with pytest.raises(UserError, match=r"held out a share of 0\.25"):
+        jaxmem.eval.main([f"--config={TOY}", *flags(keys)])
+
+
+@pytest.mark.parametrize("source", [dict(path="data/pairs.csv"), dict(name="digit_strips")])
+def test_an_older_run_keeps_its_edition_wherever_its_data_is_named(project, tmp_path, source):
+    run = epath.Path(shutil.copytree(project / "run", tmp_path / "run"))
+    data = dict(name="", path="", holdout=0.25) | source
+    evals = {"own": dict(data=data | {"split": "heldout"}), "other": dict(data=dict(name="x"))}
+    runs.write_config(run, load_config(TOY, {"input.data": data | {"edition": 2}}))
+    config = with_edition(run, load_config(TOY, {"input.data": data, "evals": evals}))
+    entries = config.input, config.evals.own, config.evals.other
+    assert [entry["data"].get("edition") for entry in entries] == [2, 2, None]
+
+
 def test_a_new_run_refuses_to_score_what_it_trains_on(tmp_path):
     keys = {"input.data.split": "train+test", "evals.x": dict(type="loss", data=dict(split="test"))}
     with pytest.raises(UserError, match=r"evals.x: The run trained on the split 'train\+test'"):
@@ -170,7 +191,9 @@ def test_only_paths_are_anchored(tmp_path):
 
     def values(start):
         return dict(
-            data=dict(path=f"{start}train/{{0..3}}.tar::owner/set::{start}*.txt", split="train"),
+            data=dict(
+                path=f"{start}{{train,more}}/{{0..3}}.tar::owner/set::{start}*.txt", split="train"
+            ),
             model_init=dict(image=f"{start}x.npz:img", text="owner/model"),
             pp_txt=f"""tokenize(4,'{start}words')|keep("image")""",
             class_names=f"{start}names.txt",

@@ -116,6 +116,16 @@ def test_a_checkpoint_is_cast_to_a_new_dtype(finished, tmp_path):
     assert saved(folder) == ["6", "7"]
 
 
+def test_saving_runs_no_program_on_the_state(tmp_path, monkeypatch):
+    """By default Orbax slices replicated arrays, which may be offloaded, on their devices."""
+    state = random_state(Step(load_config(TOY), jax.devices()[:2]))
+    monkeypatch.delattr(jax.lax, "slice_in_dim")
+    checkpoints = Checkpoints(epath.Path(tmp_path))
+    checkpoints.save(1, state)
+    checkpoints.wait()
+    assert weights(tmp_path) == np.asarray(state.variables.params["head"]["kernel"]).tobytes()
+
+
 FOREIGN = {
     "metrics.jsonl": '{"step": 1, "loss": 3}\n',
     "checkpoints/3/model.pt": "weights",
@@ -302,7 +312,7 @@ def test_ten_thousand_steps_need_no_more_memory_and_no_more_compiles(tmp_path):
         starting, training = run.ends_with(0).split("step 0/10000", 1)
     assert starting.count("Finished XLA compilation of jit(step)") == 1
     assert "jit(step)" not in training
-    assert training.count("XLA compilation") < 10  # Orbax slices each shape at its first save.
+    assert training.count("XLA compilation") < 10
     sizes = {line["step"]: line["memory/host_bytes"] for line in read_metrics(tmp_path)}
     assert sizes[10_000] - sizes[3000] < 10 * 2**20
 
