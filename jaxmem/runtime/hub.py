@@ -216,17 +216,30 @@ def _download(repo_id: str, name: str, revision: str) -> Path | None:
 
 @functools.cache
 def _download_optional(source: str, name: str) -> Path | None:
+    import huggingface_hub
+
     try:
         return Repo(source).find(name)
     except UserError as error:
-        logging.getLogger(__name__).warning("Going on without %s. %s", name, error)
+        # A mirror's 404 may not say that it is the file that is missing.
+        if _status(error) != 404 and not huggingface_hub.constants.HF_HUB_OFFLINE:
+            logging.getLogger(__name__).warning("Going on without %s. %s", name, error)
         return None
+
+
+def _status(error: BaseException) -> int | None:
+    """Returns the HTTP status behind an error, if the server answered."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status is None and error.__cause__:
+        return _status(error.__cause__)
+    return status
 
 
 def _cause(error: BaseException) -> str:
     """`huggingface_hub` words a refusal as a lost connection. The first error tells which it is."""
-    while (status := getattr(getattr(error, "response", None), "status_code", None)) is None:
-        if error.__cause__ is None:
-            return f"{type(error).__name__}: {error}"
+    status = _status(error)
+    if status is not None:
+        return f"the server answered HTTP {status}. {_STATUS.get(status, 'Try again later.')}"
+    while error.__cause__:
         error = error.__cause__
-    return f"the server answered HTTP {status}. {_STATUS.get(status, 'Try again later.')}"
+    return f"{type(error).__name__}: {error}"

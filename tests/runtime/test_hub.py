@@ -5,6 +5,7 @@ import http.server
 import re
 from urllib.parse import unquote
 
+import numpy as np
 import pytest
 from huggingface_hub import constants
 from jaxmem.trainers.contrastive import model_init
@@ -14,7 +15,8 @@ from weights_support import write_clip_tokenizer
 from jaxmem.config import load_config
 from jaxmem.data import pp
 from jaxmem.data.tokenizers import load_tokenizer
-from jaxmem.runtime.hub import Repo
+from jaxmem.runtime.hub import Repo, write_json, write_tensors
+from jaxmem.weights import image_pp
 
 
 def cached(root, revision):
@@ -45,6 +47,17 @@ def test_an_id_names_a_revision_and_a_subfolder(cache):
         assert (Repo(source) / "part").file("x").read_text() == revision
     assert Repo("some/model/part@refs/pr/3").file("x").read_text() == "refs/pr/3"
     assert model_init._split("some/model@refs/pr/3:img") == ("some/model@refs/pr/3", "img")
+
+
+def test_a_cached_model_is_read_without_the_files_that_few_have(cache, caplog):
+    folder = cached(cache, "offline")
+    write_json(folder / "config.json", {})
+    write_json(folder / "preprocessor_config.json", dict(image_processor_type="ViTImageProcessor"))
+    write_tensors(folder / "model.safetensors", {"x": np.ones(1)})
+    repo = Repo("some/model@offline")
+    assert repo.tensors().keys() == {"x"}
+    assert "resize(224" in image_pp(repo)
+    assert not caplog.text
 
 
 def test_the_tokenizer_follows_the_teachers_revision(cache):

@@ -34,8 +34,11 @@ from jaxmem.planner.cards import load as load_card
 from jaxmem.planner.estimate import Estimate
 from jaxmem.step import ema, lora, settings
 from jaxmem.step.builder import Step
+from jaxmem.step.state import TrainState
 from jaxmem.weights import npz, saved
 from jaxmem.weights.exporting import export
+from jaxmem.workdir.checkpoint import Checkpoints
+from jaxmem.workdir.runs import EARLIER_CONFIG, locate, write_config
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 LORA = {"lora": dict(rank=2, alpha=6)}
@@ -176,6 +179,30 @@ def test_exports_and_loaded_runs_hold_the_sums(tmp_path):
     for found in npz.read(str(tmp_path / "out.npz")), jaxmem.load(workdir).variables, continued:
         assert {x.dtype for x in jax.tree.leaves(found)} == {np.dtype("float32")}
         assert_trees_close(trees.flatten(found.params), summed(variables.params), 1e-6)
+
+
+def test_a_checkpoint_and_its_average_keep_the_alpha_that_they_had(tmp_path):
+    step = make_step(LORA | {"ema_decay": 0.9})
+    variables, other = random_variables(step), random_variables(step, seed=1)
+    means = {k: x for k, x in trees.flatten(other.params).items() if "lora_" in k}
+    averages = trees.unflatten(trees.flatten(variables.params) | means)
+    workdir, out = locate(str(tmp_path)), str(tmp_path / "out.npz")
+    write_config(workdir, step.config)
+    checkpoints = Checkpoints(workdir)
+    checkpoints.save(3, TrainState(variables, {}, means))
+    checkpoints.wait()
+    (workdir / "config.json").copy(workdir / "checkpoints" / "3" / EARLIER_CONFIG)
+    changes = {"lora.alpha": 60, "input.pp": step.config.input.pp.replace("-1,1", "0,1")}
+    write_config(workdir, make_step(LORA | changes).config)
+
+    for averaged, params in (False, variables.params), (True, averages):
+        export(str(workdir), "npz", out, which="3", ema=averaged)
+        assert_trees_close(trees.flatten(npz.read(out).params), summed(params), 1e-6)
+    assert_trees_close(
+        trees.flatten(saved.read_run(str(workdir)).params), summed(variables.params), 1e-6
+    )
+    for source in out, str(workdir):
+        assert "value_range(-1,1)" in saved.describe(source)["input"]["pp"]
 
 
 def test_evaluating_with_another_alpha_is_refused(tmp_path):

@@ -21,7 +21,7 @@ from jaxmem.weights import (
     write_tokenizer,
 )
 
-from . import hf, model_init, text_positions, two_towers
+from . import hf, text_positions, two_towers
 
 _log = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
 
     image = hf_towers.tower_config(model["image"], hf_towers.IMAGE_KEYS, clip)
     text = hf_towers.tower_config(model["text"], hf_towers.TEXT_KEYS, clip) | special_ids
-    earlier = model_init.starting_text_positions(plain(config)["model_init"])
-    positions = text_positions.for_pipeline(arrays["txt/pos_embedding"], earlier, clip)
+    init = plain(config)["model_init"]
+    positions = text_positions.for_pipeline(arrays["txt/pos_embedding"], model["form"], init)
     if positions.shape[1] > model["text"]["max_len"]:
         arrays["txt/pos_embedding"] = positions
         text["max_position_embeddings"] = positions.shape[1]

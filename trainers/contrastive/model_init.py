@@ -29,7 +29,8 @@ from . import hf, two_towers
 
 _log = logging.getLogger(__name__)
 _PARTS = {"image": "img", "text": "txt", "t": "t", "b": "b", "img": "img", "txt": "txt"}
-_Init = str | Mapping[str, str | None] | None
+Init = str | Mapping[str, str | None] | None
+"""A value of `config.model_init`."""
 
 
 class _Saved(NamedTuple):
@@ -65,27 +66,35 @@ def load(model: ConfigDict, variables: Variables, init: Any) -> Variables:
     return variables._replace(params=params)
 
 
-def starting_bias(init: _Init) -> float | None:
+def starting_bias(init: Init) -> float | None:
     """Returns the `b` of the weights that a finished run started from, if they have one."""
     found = _starting_part(init, "b").get("b")
     return None if found is None else float(found[0])
 
 
-def starting_text_positions(init: _Init) -> np.ndarray | None:
-    """Returns all text positions of the Hugging Face model that a run started from, if it did."""
-    return _starting_part(init, "txt", only="hf").get("txt/pos_embedding")
+def starting_text_positions(init: Init) -> np.ndarray | None:
+    """Returns all text positions of the weights that a finished run started from."""
+    return _starting_part(init, "txt").get("txt/pos_embedding")
 
 
-def _starting_part(init: _Init, part: str, only: str = "") -> names.Arrays:
-    """An export does without weights that are gone. `only` is the one kind of source to read."""
+def starts_from_transformers(init: Init) -> bool:
+    """Whether a run takes its text tower from a Hugging Face model."""
+    source, _ = _split(_spec_of(init, "txt"))
+    return bool(source) and kind(source) == "hf"
+
+
+def _spec_of(init: Init, part: str) -> str:
     if isinstance(init, Mapping):
         init = next((x for key, x in init.items() if x and _PARTS.get(key) == part), None)
-    if not init:
+    return init or ""
+
+
+def _starting_part(init: Init, part: str) -> names.Arrays:
+    """An export does without weights that are gone."""
+    source, subtree = _split(_spec_of(init, part))
+    if not source:
         return {}
-    source, subtree = _split(init)
     try:
-        if only and kind(source) != only:
-            return {}
         return _select(_read(source).arrays, part, subtree, False, source)
     except UserError as error:
         _log.info("Going on without the weights that the run started from. %s", error)

@@ -8,35 +8,47 @@ import logging
 import numpy as np
 from jaxtyping import Float
 
-_SIGLIP_PIPELINE_LENGTH = 64
+from . import model_init
+
+_PIPELINE_LENGTHS = {"siglip": 64, "clip": 77}
 
 
 def for_pipeline(
-    trained: Float[np.ndarray, "1 max_len width"],
-    earlier: Float[np.ndarray, "1 length width"] | None,
-    clip: bool,
+    trained: Float[np.ndarray, "1 max_len width"], form: str, init: model_init.Init
 ) -> Float[np.ndarray, "1 new_length width"]:
-    """Returns the run's positions and then further ones, which no text of its own length meets.
-
-    They are those that the run cut from `earlier`, the table of the model that it started from.
-    Without one, SigLIP's last position is repeated.
-    """
-    _, max_len, width = trained.shape
-    if earlier is not None and earlier.shape[1] >= max_len and earlier.shape[2] == width:
-        further = earlier[:, max_len:].astype(trained.dtype)
-    else:
-        count = 0 if clip else max(_SIGLIP_PIPELINE_LENGTH - max_len, 0)
-        further = np.repeat(trained[:, -1:], count, axis=1)
-    table = np.concatenate([trained, further], axis=1)
-    if clip:
-        return table
-    table[:, -1] = trained[:, -1]  # The position at which it pools.
-    if max_len != _SIGLIP_PIPELINE_LENGTH:
+    """Returns the run's positions and then further ones, which no text of its own length meets."""
+    max_len, length = trained.shape[1], _PIPELINE_LENGTHS[form]
+    table = trained
+    if max_len < length:
+        earlier = model_init.starting_text_positions(init)
+        is_uncut = earlier is not None and earlier.shape == trained.shape
+        if is_uncut and model_init.starts_from_transformers(init):
+            return trained  # It keeps the architecture that it had there.
+        table = np.concatenate([trained, _further(trained, earlier, form)], axis=1)
+    if form == "siglip" and max_len != length:
         logging.getLogger(__name__).warning(
             "The zero-shot pipeline of transformers pads SigLIP's texts to %d tokens, and this "
             "model was trained on %d, so its scores there are approximate. For the exact ones, "
             'call the processor with padding="max_length", truncation=True.',
-            _SIGLIP_PIPELINE_LENGTH,
+            length,
             max_len,
         )
     return table
+
+
+def _further(
+    trained: Float[np.ndarray, "1 max_len width"], earlier: np.ndarray | None, form: str
+) -> Float[np.ndarray, "1 further width"]:
+    """Returns the positions that the run cut from `earlier`, and for SigLIP enough to reach 64."""
+    _, max_len, width = trained.shape
+    cut = trained[:, :0]
+    if earlier is not None and earlier.shape[2] == width:
+        cut = earlier[:, max_len:].astype(trained.dtype)
+    if form == "clip":
+        return cut
+    # Most texts have only padding in the last quarter. Copies of the pooled position would change
+    # the embeddings far more than copies of those before it.
+    count = _PIPELINE_LENGTHS[form] - max_len - 1
+    padding = np.arange(max_len * 3 // 4 - 1, max_len - 1)
+    between = np.concatenate([cut, trained[:, np.resize(padding, count)]], axis=1)[:, :count]
+    return np.concatenate([between, trained[:, -1:]], axis=1)  # It pools at the last.

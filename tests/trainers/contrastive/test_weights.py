@@ -231,6 +231,12 @@ def test_an_export_leaves_no_file_of_an_earlier_model_that_would_win(saved, tmp_
     assert (tmp_path / "README.md").read_text() == "old"
 
 
+def test_a_short_siglip_exports_the_positions_that_the_pipeline_needs(saved):
+    trained = saved[0]["txt"]["pos_embedding"][0]
+    table = hub.Repo(saved[1]["hf"]).tensors()["text_model.embeddings.position_embedding.weight"]
+    np.testing.assert_array_equal(table, trained[[*range(8), *[5, 6] * 27, 5, 7]])
+
+
 def test_export_names_what_transformers_lacks(tmp_path):
     workdir, _ = random_run(tmp_path / "run", {"model.image.res": (16, 24)})
     with pytest.raises(UserError, match="square images"):
