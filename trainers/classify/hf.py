@@ -84,7 +84,7 @@ def describe(source: str) -> dict[str, Any]:
 
 
 def read(source: str, config: ConfigDict) -> tuple[names.Arrays, dict[str, Any]]:
-    """Returns the arrays that the config has a use for under our names, and their `model` keys."""
+    """Returns the arrays that the config uses under our names, their `model` keys and classes."""
     form, saved = _model_of(repo := Repo(source))
     inner = {re.sub(r"^(vit|dinov2|vision_model)\.", "", k): x for k, x in repo.tensors().items()}
     tensors = {name: x for name, x in inner.items() if not name.startswith(_UNUSED)}
@@ -93,11 +93,7 @@ def read(source: str, config: ConfigDict) -> tuple[names.Arrays, dict[str, Any]]
     arrays = {name: x for name, x in arrays.items() if used.get(name.partition("/")[0], True)}
     if "cls" in arrays:
         arrays["cls"] = arrays["cls"] + arrays.pop("cls_position", np.zeros(())).astype(np.float32)
-    known, wanted = _class_names(repo.json()), list(config.class_names)
-    if wanted and wanted != known and set(wanted) <= set(known):  # Each class keeps its own column.
-        columns = [known.index(name) for name in wanted]
-        arrays |= {k: x[..., columns] for k, x in arrays.items() if k.startswith("head/")}
-    return arrays, saved | dict(bicubic=True)
+    return arrays, saved | dict(bicubic=True, class_names=_class_names(repo.json()))
 
 
 def links(form: str, model: Mapping[str, Any]) -> list[Link]:

@@ -91,7 +91,7 @@ def test_the_head_is_new_unless_it_is_kept_and_then_follows_the_names(dinov2):
         pretrained(f"{FINETUNE}:model={source},keep_head", classes | {"class_names": ("x", "y")})
 
 
-@pytest.mark.parametrize("form", ["workdir", "npz"])
+@pytest.mark.parametrize("form", ["hf", "workdir", "npz"])
 def test_a_kept_head_follows_shifted_and_recased_names(dinov2, form, tmp_path, caplog):
     folder, params = dinov2
     sources = dict(hf=folder, workdir=str(Path(folder).parent / "run"), npz=f"{tmp_path}/x.npz")
