@@ -14,9 +14,10 @@ from jaxmem.runtime import plugins
 from jaxmem.step import lora
 from jaxmem.trainer import Variables
 from jaxmem.weights import drafts, npz, publishing, saved
+from jaxmem.workdir.anchoring import anchored
 from jaxmem.workdir.best import Best
 from jaxmem.workdir.checkpoint import read_variables, saved_steps
-from jaxmem.workdir.runs import absolute, in_bucket, locate, read_config
+from jaxmem.workdir.runs import absolute, in_bucket, locate, read_config, start_folders
 
 
 def export(
@@ -41,7 +42,9 @@ def export(
         with drafts.scratch(_drafting_place(target)) as scratch:
             draft = scratch / "draft"
             if form == "hf":
-                _write_hf(config, variables, _logged_near(workdir, step), draft)
+                # The tokenizer and `model_init` are read again, wherever this command is run.
+                values = anchored(plain(config), start_folders(workdir, step))
+                _write_hf(ConfigDict(values).lock(), variables, _logged_near(workdir, step), draft)
             else:
                 npz.write(draft, variables, saved.describe_run(plain(config)))
             with drafts.uninterrupted():

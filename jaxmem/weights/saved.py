@@ -15,7 +15,8 @@ from jaxmem.runtime.hub import Repo
 from jaxmem.step import lora
 from jaxmem.trainer import Variables
 from jaxmem.weights import names, npz, saved_pp
-from jaxmem.workdir.runs import locate, read_config, stored_config
+from jaxmem.workdir.anchoring import anchored
+from jaxmem.workdir.runs import locate, read_config, start_folders, stored_config
 
 
 def kind(source: str) -> Literal["npz", "workdir", "hf"]:
@@ -42,7 +43,8 @@ def run_config(source: str) -> dict[str, Any]:
         from jaxmem.workdir.checkpoint import saved_steps  # Orbax takes seconds to import.
 
         workdir = locate(source)
-        return plain(read_config(workdir, step=max(saved_steps(workdir), default=None)))
+        step = max(saved_steps(workdir), default=None)
+        return anchored(plain(read_config(workdir, step=step)), start_folders(workdir, step))
     recorded = npz.description(source)
     return recorded | {key: plugins.vetted(recorded[key]) for key in recorded.keys() & {"trainer"}}
 

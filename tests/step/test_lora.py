@@ -38,7 +38,7 @@ from jaxmem.step.state import TrainState
 from jaxmem.weights import npz, saved
 from jaxmem.weights.exporting import export
 from jaxmem.workdir.checkpoint import Checkpoints
-from jaxmem.workdir.runs import EARLIER_CONFIG, locate, write_config
+from jaxmem.workdir.runs import keep_config, locate, write_config
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 LORA = {"lora": dict(rank=2, alpha=6)}
@@ -191,7 +191,7 @@ def test_a_checkpoint_and_its_average_keep_the_alpha_that_they_had(tmp_path):
     checkpoints = Checkpoints(workdir)
     checkpoints.save(3, TrainState(variables, {}, means))
     checkpoints.wait()
-    (workdir / "config.json").copy(workdir / "checkpoints" / "3" / EARLIER_CONFIG)
+    keep_config(workdir, [3])
     changes = {"lora.alpha": 60, "input.pp": step.config.input.pp.replace("-1,1", "0,1")}
     write_config(workdir, make_step(LORA | changes).config)
 

@@ -39,6 +39,15 @@ def test_the_earlier_bias_is_kept_unless_the_logits_have_moved(margin, shift, ke
     assert margin < 12 or logits[0] + shift + chosen > 0
 
 
+def test_a_relative_model_init_is_found_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("start.npz", b=[-12.5])
+    workdir, _ = random_run(tmp_path / "run", {"loss.kind": "softmax", "model_init": "start.npz"})
+    monkeypatch.chdir(workdir)
+    export(workdir, "hf", str(tmp_path / "out"))
+    assert Repo(str(tmp_path / "out")).tensors()["logit_bias"] == -12.5
+
+
 def test_an_export_takes_it_from_the_log_of_its_step(tmp_path):
     workdir, variables = random_run(tmp_path / "run", {"loss.kind": "softmax"})
     same = dict(training_loss=1.0, temperature=float(np.exp(variables.params["t"][0])))
