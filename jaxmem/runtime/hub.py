@@ -78,7 +78,7 @@ class Repo:
         remedy = "Give a model as save_pretrained writes it."
         for marker, library in _OTHER_LAYOUTS.items():
             if name == "config.json" and self.find_optional(marker):
-                raise UserError(f"{self.source} is in {library}'s layout, not read here. {remedy}")
+                raise UserError(f"{self.source} has the layout of {library}. {remedy}")
         raise UserError(f"{self.source} has no {name}. {remedy}")
 
     def base(self) -> "Repo | None":

@@ -49,7 +49,7 @@ def image_pp(repo: Repo, *, crops: bool = False, resample: int = 3) -> str:
     stored = _stored_settings(repo.with_any(*_FILES))
     name = _class_name(stored, repo)
     defaults = _CLASSES.get(name, dict(do_center_crop=crops, crop_size=224, resample=resample))
-    config = _STEPS | defaults | stored
+    config: dict[str, Any] = _STEPS | defaults | stored
     if config.get("use_square_size") and defaults is _CLIP:
         config["size"] = dict(height=224, width=224)
     _check_settings(config, f"The {name}ImageProcessor of {repo.source}")
