@@ -15,9 +15,9 @@ from jaxmem.step import lora
 from jaxmem.trainer import Variables
 from jaxmem.weights import drafts, npz, publishing, saved
 from jaxmem.workdir.anchoring import anchored
-from jaxmem.workdir.best import Best
-from jaxmem.workdir.checkpoint import read_variables, saved_steps
+from jaxmem.workdir.checkpoint import read_variables
 from jaxmem.workdir.runs import absolute, in_bucket, locate, read_config, start_folders
+from jaxmem.workdir.steps import chosen_step
 
 
 def export(
@@ -33,7 +33,7 @@ def export(
     newest = read_config(workdir, trainer)
     if form == "hf" and "export_hf" not in vars(plugins.trainer_module(newest.trainer)):
         raise UserError(f"The trainer {newest.trainer} defines no export_hf. Use --format npz.")
-    step = _chosen(workdir, which, newest.get("keep_best", "")) if which else 0
+    step = chosen_step(workdir, which) if which else 0
     try:
         _check_target(target, form)
         step, variables = read_variables(workdir, step, ema)
@@ -79,21 +79,6 @@ def _logged_near(workdir: epath.Path, step: int) -> list[dict[str, float]]:
         with contextlib.suppress(json.JSONDecodeError):  # Cut short by a kill.
             lines.append(json.loads(text))
     return sorted(lines, key=lambda line: abs(line["step"] - step))
-
-
-def _chosen(workdir: epath.Path, which: str, keep_best: str) -> int:
-    steps = saved_steps(workdir)
-    listing = f"The steps that it has are: {', '.join(map(str, steps)) or 'none'}."
-    if which != "best":
-        if not (which.isdecimal() and int(which) in steps):
-            raise UserError(f"{workdir} has no checkpoint of --step {which}. {listing}")
-        return int(which)
-    if not keep_best:
-        raise UserError(f"--step best needs keep_best, which {workdir} did not set. {listing}")
-    (best := Best(keep_best)).read(workdir)
-    if not (step := best.among(steps)):
-        raise UserError(f"No checkpoint in {workdir} has a value of {best.name} yet. {listing}")
-    return step
 
 
 def _check_target(target: epath.Path, form: str) -> None:
