@@ -141,9 +141,14 @@ def few(config, evaluator, **changes):
 
 
 OFFLOADED = dict(offload="inputs+optimizer", microbatch=1, hold_inputs_mib=0, sharding="optimizer")
+VALIDATED = {
+    "evals": {"val": dict(type="loss", data=dict(split="test[:11]"), prefix="z/val_")},
+    "loss.duplicates": "ignore",
+    "memory.microbatch": 2,
+}
 CASES = {
     "ppermute": lambda: tiny_config(few("siglip_digits", "pairs")),
-    "psum": lambda: tiny_config({"loss.collective": "psum", "spmd": "pmap"}),
+    "psum": lambda: tiny_config({"loss.collective": "psum", "spmd": "pmap"} | VALIDATED),
     "ijepa": lambda: tiny_ijepa({"memory.sharding": "fsdp"}),
     "offloaded": lambda: tiny_classify({"mixup.p": 0.5, "model.width": 32, "memory": OFFLOADED}),
     "segment": lambda: tiny_segment(few("segment_small", "digits")),
