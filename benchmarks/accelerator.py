@@ -1,11 +1,13 @@
 """Runs the checks that need an accelerator, on all that this machine has. One GPU will do.
 
 The exit status is 1 if a result is wrong or a check fails to run. Speeds and peaks are only told.
-`--only transformers` races PyTorch on one GPU. It needs the extra `oracles`, so it runs on request.
+Two races against PyTorch on one GPU run on request: `--only transformers`, which needs the extra
+`oracles`, and `--only siglip-kernel`, which needs the package of that name.
 """
 
 import argparse
 import functools
+import math
 import subprocess
 import sys
 from typing import Any
@@ -19,6 +21,8 @@ from jaxmem.runtime import devices, units
 TRAINERS: dict[str, tuple[str, int, str, dict[str, Any]]] = {
     # The config and its device batch, which fit 24 GB. Then the reduced form.
     "contrastive": ("siglip_b16.py", 256, "siglip_digits.py", {}),
+    "clip": ("clip_b32.py", 2048, "siglip_digits.py", {"loss.kind": "softmax"}),
+    "classify": ("vit_s16_i1k.py", 256, "vit_digits.py", {}),
     "ijepa": ("ijepa_h14.py", 16, "ijepa_small.py", {}),
     "distill": (
         "distill_sd14.py",
@@ -111,10 +115,11 @@ def trainer(name: str, local: list[Any], reduced: bool) -> bool:
     compiled, _, plan = compile_if_it_fits(step, force=False)
     planned = plan.peak_bytes or 0
     measured, seconds = run_steps(step, compiled)
+    predicted = plan.step_seconds or math.nan
     print(
         f"{config}, {batch} examples a device: {units.memory(planned)} compiled, "
-        f"{units.memory(measured)} measured ({measured / planned - 1:+.0%}), "
-        f"{batch / seconds:,.1f} examples a second on each device"
+        f"{units.memory(measured)} measured ({measured / planned - 1:+.1%}); a step of "
+        f"{predicted * 1e3:,.1f} ms predicted, {seconds * 1e3:,.1f} ms measured"
     )
     return True
 
@@ -141,25 +146,49 @@ def transformers(local: list[Any], reduced: bool) -> bool:
     return weights == their_weights
 
 
+def siglip_kernel(local: list[Any], reduced: bool) -> bool:
+    """Times the sigmoid loss beside siglip-kernel's, on the same embeddings and the first GPU."""
+    import contenders
+    import jax
+
+    if reduced:
+        raise SystemExit("siglip-kernel runs only on a GPU.")
+    mesh = jax.sharding.Mesh(np.array(local[:1]), ("data",))
+    errors = []
+    for examples in 16_384, 65_536:
+        z = contenders.embeddings(mesh, examples, 768, "bfloat16")
+        runs = {
+            f"jaxmem, tile {tile}": contenders.loss("sigmoid", mesh, z, tile=tile)
+            for tile in (2048, 4096, 8192)
+        }
+        ours = jax.tree.leaves(runs["jaxmem, tile 2048"]())[0]
+        peer = [np.asarray(x, np.float32) for x in z]
+        with elsewhere(torch_peers.siglip_kernel_loss, [peer]) as theirs:
+            errors.append(contenders.difference(ours, theirs["loss"]()))
+            print(f"{examples:,} pairs, whose losses differ by {errors[-1]:.1e}:")
+            report(interleave(runs | {"siglip-kernel": theirs["loss"]}, 7), "siglip-kernel")
+    return max(errors) < 1e-2
+
+
 def main() -> int:
     checks: dict[str, Any] = {"losses": losses, "attention": attention}
     checks |= {name: functools.partial(trainer, name) for name in TRAINERS}
+    races = {"transformers": transformers, "siglip-kernel": siglip_kernel}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=[*checks, "transformers"])
+    parser.add_argument("--only", choices=[*checks, *races])
     parser.add_argument("--reduced", action="store_true", help="tiny sizes, on two CPU devices")
     args = parser.parse_args()
     if not args.only:  # A process for each, because an allocator's peak cannot be reset.
         runs = [subprocess.run([sys.executable, *sys.argv, f"--only={name}"]) for name in checks]
         return int(any(run.returncode for run in runs))
-    if args.only == "transformers":
-        checks[args.only] = transformers
+    if args.only in races:
         devices.leave_gpus_free()
     devices.import_jax()
     local = devices.start(2 if args.reduced else None)
     if local[0].platform == "cpu" and not args.reduced:
         raise SystemExit("There is no accelerator here. --reduced runs on the CPU.")
     print(f"\n== {args.only} on {len(local)} x {local[0].device_kind}", flush=True)
-    return int(not checks[args.only](local, args.reduced))
+    return int(not (checks | races)[args.only](local, args.reduced))
 
 
 if __name__ == "__main__":

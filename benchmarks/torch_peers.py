@@ -2,10 +2,12 @@
 
 import functools
 import importlib.util
+import math
 import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from timing import Run, with_peak
 
 
@@ -41,6 +43,24 @@ def open_clip_losses(rank: int, store: str, examples: int, width: int) -> dict[s
         loss = theirs.ClipLoss(local, gather_with_grad=True, **world)
         runs[f"ClipLoss local_loss={local}"] = functools.partial(run, loss, 3)
     return runs
+
+
+def siglip_kernel_loss(zimg: np.ndarray, ztxt: np.ndarray) -> dict[str, Run]:
+    """Returns siglip-kernel's loss with its gradients, at a temperature of 10 and a bias of -10."""
+    import siglip_kernel
+    import torch
+
+    inputs = [torch.tensor(z, dtype=torch.bfloat16, device="cuda") for z in (zimg, ztxt)]
+    inputs += [torch.tensor(value, device="cuda") for value in (math.log(10), -10.0)]
+    for tensor in inputs:
+        tensor.requires_grad_()
+
+    def run() -> float:
+        loss = siglip_kernel.fused_siglip_loss(*inputs)
+        torch.autograd.grad(loss, inputs)
+        return loss.item()  # This waits for the GPU.
+
+    return {"loss": run}
 
 
 def siglip_step(
