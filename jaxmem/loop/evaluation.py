@@ -10,6 +10,7 @@ from jaxmem import evaluators
 from jaxmem.config import durations
 from jaxmem.config.load import plain
 from jaxmem.config.values import checked
+from jaxmem.data.splits import for_evaluator
 from jaxmem.errors import UserError
 from jaxmem.evaluators.registry import build_evaluator, check_evaluator
 from jaxmem.step import ema
@@ -44,8 +45,8 @@ class Evaluation:
             options = dict(entry)
             for key in "data", "fit_data":
                 data = options.get(key)
-                if isinstance(data, dict) and not (data.get("name") or data.get("path")):
-                    options[key] = config["input"]["data"] | data  # Another split of the same data.
+                if isinstance(data, dict):
+                    options[key] = for_evaluator(config["input"]["data"], data)
             check_evaluator(name, options, step.trainer.predict)
             self._evaluators[name] = build_evaluator(name, options, config, step.mesh)
 
