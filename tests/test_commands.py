@@ -33,6 +33,7 @@ def test_the_readmes_first_commands_are_in_ci():
     assert all(f"\n{command}" in joined(".ci/run") for command in FIRST)
 
 
+@pytest.mark.newest
 @pytest.mark.compiler
 def test_the_readme_shows_the_real_comparison():
     argv = sys.executable, "-m", "jaxmem.plan", *shlex.split(FIRST[-1])[2:]
@@ -65,6 +66,7 @@ def test_the_readmes_other_commands_run(tmp_path):
     assert (tmp_path / "my-siglip" / "model.safetensors").exists()
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_the_accelerator_checks_run_in_their_reduced_form():
     argv = sys.executable, ROOT / "benchmarks" / "accelerator.py", "--reduced"

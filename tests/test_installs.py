@@ -46,7 +46,9 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("version", "form"), [("3.11", "git"), ("3.12", "wheel")])
+@pytest.mark.parametrize(
+    ("version", "form"), [pytest.param("3.11", "git", marks=pytest.mark.full), ("3.12", "wheel")]
+)
 def test_an_installed_copy_trains_plans_and_exports(repository, tmp_path, version, form):
     python = tmp_path / "env" / "bin" / "python"
     run(*UV, "venv", "--python", interpreter(version), tmp_path / "env")

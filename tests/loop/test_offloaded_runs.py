@@ -77,6 +77,7 @@ def test_a_host_that_is_too_small_is_refused_before_any_compile(tmp_path, monkey
         losses(tmp_path, config)
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_resident_memory_stays_level_while_a_streamed_batch_grows_tenfold():
     argv = sys.executable, ROOT / "benchmarks" / "streaming.py", "--batches=400,4000", "--streamed"

@@ -199,7 +199,8 @@ def test_help_answers_without_importing_jax():
 
 
 @pytest.fixture
-def optimized():
+def optimized(default_generator):
+    """Compiles as a user's run does."""
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
@@ -214,15 +215,22 @@ def first_run_accuracy(command, folder, overrides):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimized")
-def test_the_first_run_reads_unseen_handwriting_with_either_collective_and_dtype(tmp_path, command):
+def test_the_first_run_reads_unseen_handwriting(tmp_path, command):
+    assert first_run_accuracy(command, tmp_path / "run", {}) >= 0.9
+
+
+@pytest.mark.full
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
+def test_the_first_run_reads_as_well_with_psum_and_bfloat16(tmp_path, command):
     plain = first_run_accuracy(command, tmp_path / "plain", {})
     other = first_run_accuracy(
         command, tmp_path / "other", {"loss.collective": "psum", "dtype": "bfloat16"}
     )
-    assert plain >= 0.9
     assert other >= max(0.9, plain - 0.02)
 
 
+@pytest.mark.full
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimized")
 def test_clip_learns_the_task_too(tmp_path, command):

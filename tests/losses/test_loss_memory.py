@@ -55,6 +55,7 @@ def test_autodiff_grows_with_the_devices():
         assert many > 4 * few
 
 
+@pytest.mark.newest
 @pytest.mark.compiler
 def test_fused_losses_are_flat_on_h100():
     rows = plan(*LOSS, *FLAT_VARIANTS, "--target=h100:8,256", "--per_device_batch=4096")

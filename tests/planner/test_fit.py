@@ -199,6 +199,7 @@ def test_a_sketch_fuses_elementwise_work_and_multiplies_out_loops():
     assert sketch.kernels.total() == 10 * 4 + 1  # Slice, product, tanh and stacking; the sum.
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_against_compiling_every_setting():
     shape = dict(width=32, depth=3, mlp_dim=128, num_heads=2)

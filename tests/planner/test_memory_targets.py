@@ -17,6 +17,7 @@ def plan(config, target, batch, **overrides):
     return Planner().step(loaded, parse(target)[0])
 
 
+@pytest.mark.full
 def test_clip_at_2048_on_each_24_gb_card():
     assert plan("clip_b32.py", "rtx4090:8", 8 * 2048).peak_bytes <= 10 * GIB
 
@@ -26,6 +27,7 @@ def test_siglip_at_12288_on_four_tpu_v4():
     assert plan("siglip_b16.py", "tpu-v4:4", 12_288).fits
 
 
+@pytest.mark.full
 def test_siglip_at_32768_on_one_24_gb_card_and_in_a_third_of_that_when_streamed():
     held, streamed = (
         plan("siglip_b16.py", "rtx4090:1", 32_768, memory=dict(microbatch=128, offload=offload))
@@ -37,6 +39,7 @@ def test_siglip_at_32768_on_one_24_gb_card_and_in_a_third_of_that_when_streamed(
     assert (streamed.flops, streamed.mfu) == pytest.approx((held.flops, held.mfu), rel=0.02)
 
 
+@pytest.mark.full
 def test_l14_at_sixteen_million_on_eight_a100():
     memory = dict(microbatch=256, offload="inputs")
     row = plan("siglip_b16.py:variant=L/14", "a100-80:8", 2**24, memory=memory)
@@ -44,6 +47,7 @@ def test_l14_at_sixteen_million_on_eight_a100():
     assert row.host_bytes <= 2 * GIB
 
 
+@pytest.mark.full
 def test_so400m_at_384_px_on_a_12_gb_card():
     case = "siglip_b16.py:variant=So400m/14,res=384,max_len=64", "rtx3060:1", 256
     whole = plan(*case, memory=dict(microbatch=8, offload="inputs+optimizer"))
@@ -55,6 +59,7 @@ def test_so400m_at_384_px_on_a_12_gb_card():
     assert adapted.peak_bytes <= 6 * GIB
 
 
+@pytest.mark.full
 def test_big_g_on_one_40_gb_card():
     model = dict(image=dict(variant="G/14", patch_dropout=0), text=dict(variant="H", num_heads=20))
     memory = dict(microbatch=64, offload="optimizer")
@@ -63,11 +68,13 @@ def test_big_g_on_one_40_gb_card():
     assert row.fits
 
 
+@pytest.mark.full
 def test_ijepa_h14_with_its_activations_and_optimizer_on_the_host():
     row = plan("ijepa_h14.py", "a100-80:16", 2048, memory=dict(offload="activations+optimizer"))
     assert row.peak_bytes <= 9 * GIB
 
 
+@pytest.mark.full
 def test_siglip_at_two_million_on_eight_a100():
     row = plan(
         "siglip_b16.py", "a100-80:8", 2**21, memory={"microbatch": 128}, prefetch_to_device=0
@@ -88,17 +95,20 @@ def test_fsdp_divides_the_state_of_l14():
     assert state("fsdp") <= state("replicate") / 12
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("sharding", "gib"), [("replicate", 20), ("fsdp", 10)])
 def test_ijepa_h14_on_sixteen_a100(sharding, gib):
     row = plan("ijepa_h14.py", "a100-80:16", 2048, memory={"sharding": sharding})
     assert row.peak_bytes <= gib * GIB
 
 
+@pytest.mark.full
 def test_bk_sdm_takes_at_most_seven_tenths_of_the_published_memory_at_microbatch_2():
     row = plan("distill_sd14.py", "a100-80:1", 8, memory={"microbatch": 2})
     assert row.peak_bytes <= 0.70 * 20_515 * MIB
 
 
+@pytest.mark.full
 def test_synchronizing_costs_no_memory_and_dots_saves_some():
     def deeplab(norm, remat):
         overrides = {

@@ -373,9 +373,18 @@ def measured_over_compiled(*more):
     return row["measured_bytes"] / row["peak_bytes"]
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_the_plan_is_within_10_percent_of_a_measured_run():
     assert measured_over_compiled("--per_device_batch=24") == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.full
+@pytest.mark.slow
+def test_a_shallow_model_is_off_by_more_only_through_what_malloc_keeps():
+    shallow = *flags({"model.image.depth": 2, "model.text.depth": 2}), "--per_device_batch=160"
+    assert 1 < measured_over_compiled(*shallow) < 1.25
+    assert 1 < measured_over_compiled(*shallow, MALLOC_MMAP_THRESHOLD_="65536") < 1.1
 
 
 def test_a_variant_that_the_trainer_refuses_is_a_row():

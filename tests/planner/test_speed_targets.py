@@ -14,6 +14,7 @@ from jaxmem.step.builder import Step
 pytestmark = pytest.mark.compiler
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("memory", "megabytes"),
     [({"attention": "xla"}, 850), ({}, 650), ({"remat": "none"}, 550)],

@@ -156,7 +156,14 @@ CASES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [
+        "ppermute",
+        "offloaded",
+        *(pytest.param(x, marks=pytest.mark.full) for x in ("psum", "ijepa", "distill", "segment")),
+    ],
+)
 def test_two_hosts_give_the_run_of_one_and_one_resumes_it(case, tmp_path):
     config = override(CASES[case](), dict(total_steps=4, ckpt_steps=2, log_training_steps=1))
     (file := tmp_path / "config.py").write_text(f"def get_config():\n    return {plain(config)}\n")

@@ -298,6 +298,7 @@ def test_killed_runs_end_as_an_undisturbed_one(memory):
     assert "2 kills" in done.stdout
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_ten_thousand_steps_need_no_more_memory_and_no_more_compiles(tmp_path):
     keys = {

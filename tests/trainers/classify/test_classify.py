@@ -273,6 +273,7 @@ def test_the_evaluator_counts_any_true_label_and_no_example_without_one(devices,
     assert found == pytest.approx(expected, 1e-5)
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_the_digits_are_learnt(tmp_path):
     argv = "--config=configs/vit_digits.py", f"--workdir={tmp_path}"

@@ -54,6 +54,7 @@ def started(source, paths, name, arguments=""):
     return predictions(config, Step(config, jax.devices()[:1]).pretrained(), paths, name)
 
 
+@pytest.mark.full
 def test_released_vit(tmp_path):
     source, paths = "google/vit-base-patch16-224", write_images(tmp_path)
     model, out = reference(

@@ -71,6 +71,7 @@ def test_released_siglip(tmp_path):
     check_both_ways(SIGLIP, tmp_path, TEXTS, 64)
 
 
+@pytest.mark.full
 def test_released_siglip2(tmp_path):
     """Its own tokenizer leaves the lower-casing to the caller. The exported one does not."""
     check_both_ways(SIGLIP2, tmp_path, [text.lower() for text in TEXTS], 64)
