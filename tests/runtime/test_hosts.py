@@ -15,6 +15,7 @@ from support import (
     read_metrics,
     tiny_classify,
     tiny_config,
+    tiny_distill,
     tiny_ijepa,
     tiny_segment,
 )
@@ -151,6 +152,7 @@ CASES = {
     "psum": lambda: tiny_config({"loss.collective": "psum", "spmd": "pmap"} | VALIDATED),
     "ijepa": lambda: tiny_ijepa({"memory.sharding": "fsdp"}),
     "offloaded": lambda: tiny_classify({"mixup.p": 0.5, "model.width": 32, "memory": OFFLOADED}),
+    "distill": lambda: tiny_distill({"model.student": "tiny"}),
     "segment": lambda: tiny_segment(few("segment_small", "digits")),
 }
 
