@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -70,18 +71,30 @@ def check_config(
 ) -> None:
     """Shows the changes that would alter the run, and refuses them unless they are confirmed."""
     free = [key for key, x in levers.among(schema(config.trainer)[0]).items() if x.resumable]
-    changed = runs.differences(workdir, config, "|".join([_FREE, _released.RESUMABLE, *free]))
+    changes = runs.changes(workdir, config, "|".join([_FREE, _released.RESUMABLE, *free]))
+    changed = "".join(map(str, changes))
     if old.examples not in (0, new.examples):
         changed += f"\n  examples in input.data: were {old.examples:,}, are {new.examples:,}"
     elif old.fingerprint not in ("", new.fingerprint):
         changed += "\n  examples in input.data: as many as before, but other ones or reordered"
     if changed and not confirmed:
         raise UserError(
-            f"The run in {workdir} has another config. Give a new --workdir, or "
-            f"--change_config to go on with these changes:{changed}"
+            f"The run in {workdir} has another config. {_way_back(workdir, changes)}Give a new "
+            f"--workdir to start again, or --change_config to go on with these changes:{changed}"
         )
     if changed:
         _log.warning("The config changes from here on:%s", changed)
+
+
+def _way_back(workdir: epath.Path, changes: list[runs.Change]) -> str:
+    """Says what to type to resume the run as it was, if other values of keys are in the way."""
+    if not changes:
+        return ""
+    if all(isinstance(x.earlier, str | int | float) for x in changes):
+        flags = shlex.join(f"--config.{x.key}={x.earlier}" for x in changes)
+        return f"To resume it as it was, add this to the command:\n  {flags}\n"
+    command = shlex.join(["python", "-m", "jaxmem.train", "--workdir", str(workdir)])
+    return f"To resume it as it was, use its stored config:\n  {command}\n"
 
 
 def earlier(workdir: epath.Path, examples: int) -> tuple[Timescale, int]:
@@ -103,6 +116,11 @@ def endangered(workdir: epath.Path, config: ConfigDict) -> set[int]:
     if (old.name, old.sign) != (new.name, new.sign) or _scores_otherwise(workdir, config):
         old.read(workdir)
         found.add(old.among(steps))
+    is_first_release = not runs.read_origin(workdir).token
+    if is_first_release and old.sign < 0 and stored["keep_best"] == old.name:
+        highest = Best(f"max:{old.name}")  # It kept that one, whatever the metric's name.
+        highest.read(workdir)
+        found.add(highest.among(steps))
     return found - {0}
 
 

@@ -7,7 +7,7 @@ import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 from etils.epath import backend
@@ -179,10 +179,22 @@ def is_same_source(stored: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
     return stored["name"] == given["name"] and len({Path(path).name for path in paths}) == 1
 
 
-def differences(
+class Change(NamedTuple):
+    """A key whose value is not the run's. `earlier` is `old`, with paths that hold anywhere."""
+
+    key: str
+    old: Any
+    new: Any
+    earlier: Any
+
+    def __str__(self) -> str:
+        return f"\n  {self.key}: was {self.old!r}, is {self.new!r}"
+
+
+def changes(
     workdir: epath.Path, config: ConfigDict, ignored: str, step: int | None = None
-) -> str:
-    """Lists the keys in which `config` is not the run's, except those that match `ignored`.
+) -> list[Change]:
+    """Returns the keys in which `config` is not the run's, except those that match `ignored`.
 
     Two paths to one place, each from its own working directory, are no difference.
     """
@@ -190,10 +202,17 @@ def differences(
     old, new = trees.flatten(stored, "."), trees.flatten(given, ".")
     old_places = trees.flatten(anchored(stored, start_folders(workdir, step)), ".")
     new_places = trees.flatten(anchored(given, [Path.cwd()]), ".")
-    return "".join(
-        f"\n  {key}: was {old.get(key)!r}, is {new.get(key)!r}"
+    return [
+        Change(key, old.get(key), new.get(key), old_places.get(key))
         for key in sorted(old.keys() | new.keys())
         if old.get(key) != new.get(key)
         and old_places.get(key) != new_places.get(key)
         and not re.fullmatch(ignored, key)
-    )
+    ]
+
+
+def differences(
+    workdir: epath.Path, config: ConfigDict, ignored: str, step: int | None = None
+) -> str:
+    """Lists the `changes`, each on a new line."""
+    return "".join(map(str, changes(workdir, config, ignored, step)))

@@ -124,3 +124,14 @@ def test_mistakes_name_what_there_is(tmp_path):
     for which, message in ("5", "no checkpoint of --step 5"), ("best", "needs keep_best"):
         with pytest.raises(UserError, match=f"{message}.*: 4, 6"):
             exported(tmp_path, which)
+
+
+def test_a_run_of_the_first_release_keeps_the_highest_loss_that_it_chose(tmp_path):
+    train(tmp_path, keep_best="max:training_loss", log_training_steps=1)
+    highest = max(read_metrics(tmp_path), key=lambda line: line["training_loss"])["step"]
+    assert steps(tmp_path) == [highest, 6] != [6, 6]
+    (tmp_path / "config_origin.json").unlink()
+    stored = (tmp_path / "config.json").read_text()
+    (tmp_path / "config.json").write_text(stored.replace("max:training_loss", "training_loss"))
+    train(tmp_path, keep_best="training_loss", log_training_steps=1, total_steps=7)
+    assert highest in steps(tmp_path)

@@ -77,8 +77,9 @@ def test_a_workdir_alone_resumes_and_evaluates_from_another_folder(
     jaxmem.train.main(["--workdir=run", "--config.total_steps=3"])
     monkeypatch.chdir(project)
     keys = KEYS | {"total_steps": 4, "lora": dict(rank=2, alpha=9.0)}
-    with pytest.raises(UserError, match=r"changes:\n  lora.alpha: was 4.0, is 9.0$"):
+    with pytest.raises(UserError, match=r"changes:\n  lora.alpha: was 4.0, is 9.0$") as refusal:
         training.train(load_config(TOY, keys), jax.devices()[:1], str(run))
+    assert "\n  --config.lora.alpha=4.0\n" in str(refusal.value)
     training.train(load_config(TOY, keys), jax.devices()[:1], str(run), change_config=True)
 
     monkeypatch.chdir(tmp_path)
