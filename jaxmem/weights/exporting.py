@@ -82,6 +82,13 @@ def _logged_near(workdir: epath.Path, step: int) -> list[dict[str, float]]:
 
 
 def _check_target(target: epath.Path, form: str) -> None:
+    for folder in (target, *target.parents):
+        is_step = folder.name.isdecimal() and folder.parent.name == "checkpoints"
+        if is_step and (folder.parent.parent / "metrics.jsonl").exists():
+            raise UserError(
+                f"--out {target} is in the folder of a checkpoint, which training may remove. "
+                f"Give a path outside {folder.parent}."
+            )
     if form == "npz" and (target.suffix != ".npz" or target.is_dir()):
         raise UserError(f"--out {target} must name a file that ends in .npz.")
     if form == "hf" and target.exists():

@@ -1,5 +1,6 @@
 """`python -m jaxmem.embed`."""
 
+import signal
 import subprocess
 import sys
 import tracemalloc
@@ -134,3 +135,23 @@ def test_flags_are_answered_without_jax(flag, status):
     assert done.returncode == status
     assert "argparse" in imported
     assert "jax" not in imported
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_the_earlier_file_and_no_draft(model, number, tmp_path, monkeypatch):
+    def stopped(*args):
+        assert len(list(tmp_path.iterdir())) == 2
+        assert signal.getsignal(number) != signal.SIG_DFL
+        signal.raise_signal(number)
+
+    out = tmp_path / "z.npz"
+    out.write_text("earlier")
+    monkeypatch.setattr("shutil.copyfileobj", stopped)
+    before = signal.signal(number, signal.SIG_DFL)  # Under nohup, SIGHUP is ignored.
+    try:
+        with pytest.raises(SystemExit, match=str(128 + number)):
+            embedding.write(model, [{"image": PIXEL}], out, 2)
+    finally:
+        signal.signal(number, before)
+    assert list(tmp_path.iterdir()) == [out]
+    assert out.read_text() == "earlier"

@@ -10,6 +10,7 @@ import pytest
 from etils import epath
 from weights_support import random_run
 
+from jaxmem.errors import UserError
 from jaxmem.weights import drafts, publishing
 from jaxmem.weights.exporting import export
 
@@ -97,3 +98,11 @@ def test_the_draft_of_a_killed_process_is_removed_and_a_live_one_is_not(tmp_path
         with drafts.scratch(tmp_path):
             assert live.exists()
             assert not dead.exists()
+
+
+@pytest.mark.parametrize(("form", "name"), [("hf", "3"), ("hf", "900/hf"), ("npz", "3/x.npz")])
+def test_an_export_is_not_put_where_training_removes_it(run, form, name, tmp_path):
+    write(tmp_path, {"metrics.jsonl": ""})
+    with pytest.raises(UserError, match="which training may remove"):
+        export(run, form, str(tmp_path / "checkpoints" / name))
+    assert not (tmp_path / "checkpoints").exists()
