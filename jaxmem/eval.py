@@ -15,9 +15,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--workdir", metavar="DIR", help="the folder of a training run")
     parser.add_argument("--step", metavar="N|best", help="the checkpoint, if not the newest")
     cli.add_devices(parser)
+    cli.add_mem_fraction(parser)
+    parser.add_argument(
+        "--force", action="store_true", help="run even if the plan says that it won't fit"
+    )
     args = parser.parse(argv)
     if args.step and not args.workdir:
         parser.error("--step needs the --workdir that has that checkpoint")
+    devices.set_mem_fraction(args.mem_fraction)
 
     devices.import_jax()
     from jaxmem.config import load_config
@@ -38,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     hosts.join(args)
     local = devices.start(args.fake_devices, config.fake_devices)
     devices.cache_compiles(local)
-    metrics = evaluate(config, local, args.workdir, step, args.overrides)
+    metrics = evaluate(config, local, args.workdir, step, args.overrides, args.force)
     if hosts.leads():
         print(json.dumps(metrics, indent=2))
     return 0

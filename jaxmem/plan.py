@@ -43,8 +43,7 @@ class _Once(argparse.Action):
 
 
 def _parser() -> cli.Parser:
-    parser = cli.Parser("plan", __doc__, epilog=levers.manual())
-    parser.register("action", None, _Once)
+    parser = cli.Parser("plan", __doc__, epilog=levers.manual(), action=_Once)
     add = parser.add_argument
     # Importing the planner would import JAX.
     cards = tomllib.loads((Path(__file__).parent / "planner" / "cards.toml").read_text())

@@ -1,4 +1,4 @@
-"""The plan before the first step of training, and the use of memory along the way."""
+"""The plan before training or evaluating, and the use of memory along the way."""
 
 import dataclasses
 import logging
@@ -9,7 +9,7 @@ import psutil
 
 from jaxmem.errors import UserError
 from jaxmem.planner import costs
-from jaxmem.planner.breakdown import Built, step_row
+from jaxmem.planner.breakdown import Built, device_bytes, step_row
 from jaxmem.planner.detect import card_of
 from jaxmem.planner.evaluation import EvaluatorPlan
 from jaxmem.planner.footprint import Footprint, compile_traced
@@ -80,7 +80,32 @@ def compile_if_it_fits(step: Step, force: bool) -> tuple[Callable[..., Any], lis
     return run, [name for name in built[-1].compiled.out_info[1] if name != AGAIN], row
 
 
-def _add_evaluators(row: Row, step: Step, capacity: int | None) -> None:
+def check_evaluators(step: Step) -> None:
+    """Refuses evaluators that do not fit beside the weights, with no training state there."""
+    capacity = capacity_of(list(step.mesh.devices))
+    if capacity is None:
+        return
+    weights = device_bytes(step.state.variables)
+    row = Row("local", step.mesh.size, capacity_bytes=capacity, peak_bytes=weights)
+    _add_evaluators(row, step, capacity, training=False)
+    for note in row.notes:
+        _log.warning(note)
+    if not row.error and row.needed_bytes <= row.limit:
+        return
+    if weights > row.limit:
+        subject, needed = "The model", weights
+        remedy = "Use devices with more memory."
+    else:
+        subject, needed = f"evals.{row.eval_name}", row.needed_bytes
+        remedy = "Lower --config.memory.microbatch, or the evaluator's batch_size."
+    reason = row.error or (
+        f"{subject} needs {units.memory(needed)} on each device, which does not leave "
+        f"{row.margin:.0%} of {units.memory(capacity)} free"
+    )
+    raise DoesNotFit(f"{reason}. {remedy} --force tries it all the same.", row)
+
+
+def _add_evaluators(row: Row, step: Step, capacity: int | None, training: bool = True) -> None:
     """Compiles the evaluators that come anywhere near the capacity."""
 
     def compile_(name: str, traced: Any) -> Footprint:
@@ -92,7 +117,7 @@ def _add_evaluators(row: Row, step: Step, capacity: int | None) -> None:
     limit = dataclasses.replace(row, capacity_bytes=capacity).limit
     # Hosts tune their kernels together, so all must compile the same programs.
     least_mib = min(mib for (mib,) in hosts.everyone(limit >> 20))
-    plan = EvaluatorPlan(step)
+    plan = EvaluatorPlan(step, training)
     plan.add_to(row, compile_, harmless=least_mib << 20)
     if plan.estimate and not row.eval_bytes:
         size = units.memory(plan.estimate)

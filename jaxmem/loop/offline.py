@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 from jaxmem import trees
 from jaxmem.config.load import override
 from jaxmem.errors import RunFailed, UserError
+from jaxmem.loop import memory
 from jaxmem.loop.evaluation import Evaluation
 from jaxmem.runtime import hosts
 from jaxmem.step import lora
@@ -26,6 +27,7 @@ def evaluate(
     path: str | None,
     checkpoint: int = 0,
     overridden: Collection[str] = (),
+    force: bool = False,
 ) -> dict[str, float]:
     """Returns `step` and the metrics of a workdir's checkpoint, or of `model_init`.
 
@@ -35,19 +37,22 @@ def evaluate(
         path: The workdir, or None for `model_init`.
         checkpoint: Its step, or 0 for the newest.
         overridden: The dotted keys that the user has set, which the run's values do not replace.
+        force: Whether to try evaluators that are planned not to fit.
     """
     if not any(config.evals.values()):
         raise UserError("The config has no evals, so there is nothing to run.")
     if path:
         workdir = runs.locate(path)
         with claim.watching(workdir):
-            return _of_checkpoint(config, devices, workdir, checkpoint, overridden)
+            return _of_checkpoint(config, devices, workdir, checkpoint, overridden, force)
     if not config.model_init:
         raise UserError("There are no weights to evaluate. Give --workdir, or set model_init.")
     step = _step(with_data(config), devices)
     evaluation = Evaluation(step, None, config.input.batch_size)
     variables = step.pretrained()
     leaks.refuse(config, leaks.behind_model_init(config))
+    if not force:
+        memory.check_evaluators(step)
     return {"step": 0, **evaluation.run(step.init_variables(variables), 0)}
 
 
@@ -57,6 +62,7 @@ def _of_checkpoint(
     workdir: epath.Path,
     checkpoint: int,
     overridden: Collection[str],
+    force: bool,
 ) -> dict[str, float]:
     done, variables = read_variables(workdir, checkpoint)
     if any(other != [done] for other in hosts.everyone(done)):
@@ -68,6 +74,8 @@ def _of_checkpoint(
     evaluation = Evaluation(step, workdir, config.input.batch_size)
     _check_model(step, variables, workdir, done)
     leaks.refuse(config, leaks.trained_on(workdir, done, config))
+    if not force:
+        memory.check_evaluators(step)
 
     averaged = evaluation.on_ema
     others = [name for name, x in config.evals.items() if x is not None and name not in averaged]
@@ -91,7 +99,10 @@ def _check_model(step: Step, variables: Variables, workdir: epath.Path, done: in
     found, wanted = (trees.flatten(x._asdict()) for x in (variables, step.state.variables))
     mismatch = trees.describe_mismatch(found, wanted)
     if mismatch:
-        raise UserError(f"The checkpoint in {workdir} is not of this config's model:{mismatch}")
+        raise UserError(
+            f"The checkpoint in {workdir} is not of this config's model. Repeat the run's "
+            f"overrides, or leave out --config to use its own:{mismatch}"
+        )
     compared = r"model\.|input\.pp$" + (r"|lora\.alpha$" if lora.is_wanted(step.config) else "")
     ignored = rf"(?!{compared}).*|.*(dropout|_init|_std)"
     changed = runs.differences(workdir, step.config, ignored, done)

@@ -45,13 +45,19 @@ class _Call(NamedTuple):
 class EvaluatorPlan:
     """The programs of a step's evaluators. Building it traces them, and opens no data.
 
+    Args:
+        step: Has the evaluators and the model.
+        training: Whether the whole state of training is on the devices, or only the variables.
+
     Attributes:
         notes: Which evaluators are not planned in full, and why.
     """
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, training: bool = True) -> None:
         self._step, self._config = step, plain(step.config)
-        self._resident = sum(resident_parts(step).values())
+        self._resident = device_bytes(step.state.variables)
+        if training:
+            self._resident = sum(resident_parts(step).values())
         self._calls: list[_Call] = []
         self._traced: set[str] = set()
         self.notes: list[str] = []

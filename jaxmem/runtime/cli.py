@@ -19,6 +19,7 @@ class Parser(argparse.ArgumentParser):
     """A parser whose errors are short, and which can take `--config.KEY=VALUE`.
 
     With `stored`, the config that the command's `--workdir` stores may stand in for `--config`.
+    An `action` takes the place of argparse's default one, which stores a flag's last value.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class Parser(argparse.ArgumentParser):
         config: bool = True,
         stored: bool = False,
         epilog: str = "",
+        action: type[argparse.Action] | None = None,
     ) -> None:
         super().__init__(
             prog=f"python -m jaxmem.{command}",
@@ -37,6 +39,8 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
+        if action:
+            self.register("action", None, action)
         self._takes_config, self._takes_stored = config, stored
         if config:
             self.add_argument(
@@ -118,7 +122,7 @@ def add_source(parser: Parser) -> None:
 
 
 def add_mem_fraction(parser: Parser) -> None:
-    """Adds the flag that `train` and `plan` share."""
+    """Adds the flag that `train`, `eval` and `plan` share."""
 
     def fraction(text: str) -> float:
         if not 0 < float(text) <= 1:

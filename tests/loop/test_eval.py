@@ -11,6 +11,7 @@ from weights_support import SQUARE, random_run
 import jaxmem.eval
 from jaxmem import trees
 from jaxmem.errors import UserError
+from jaxmem.loop import memory
 
 
 def evaluate(overrides, *more):
@@ -55,3 +56,16 @@ def test_mistakes(run, tmp_path):
         evaluate(evals, "--workdir", str(tmp_path))
     with pytest.raises(UserError, match=r"txt/Embed_0/embedding: has \(260, 8\)"):
         evaluate(evals | {"model.text.vocab_size": 300}, "--workdir", workdir)
+
+
+def test_an_evaluator_that_cannot_fit_is_refused_unless_forced(run, monkeypatch, capsys):
+    workdir, npz, evals = run
+    weights = sum(x.nbytes for x in np.load(npz).values())
+    monkeypatch.setattr(memory, "capacity_of", lambda _: int(weights * 1.3))
+    with pytest.raises(UserError, match=r"evals\.x needs .* --config\.memory\.microbatch"):
+        evaluate(evals, "--workdir", workdir)
+    evaluate(evals, "--workdir", workdir, "--force")
+    assert json.loads(capsys.readouterr().out)["step"] == 3
+    monkeypatch.setattr(memory, "capacity_of", lambda _: weights // 2)
+    with pytest.raises(UserError, match="The model needs"):
+        evaluate(evals | {"model_init": npz})

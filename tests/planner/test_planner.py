@@ -220,7 +220,7 @@ def test_a_price_belongs_to_the_target_before_it(given, prices, tmp_path, monkey
     assert [row["run_cost"] for row in rows] == [price and 30 * price for price in prices]
 
 
-@pytest.mark.parametrize("flag", ["--budget", "--mem_fraction", "--per_device_batch"])
+@pytest.mark.parametrize("flag", ["--budget", "--mem_fraction", "--per_device_batch", "--config"])
 def test_a_second_value_does_not_replace_the_first(flag):
     second = "0.5" if flag == "--mem_fraction" else "2"
     with pytest.raises(UserError, match=f"{flag} has two values"):
