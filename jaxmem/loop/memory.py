@@ -2,11 +2,14 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import psutil
 
+from jaxmem.config.load import plain
+from jaxmem.data.sources.opening import open_source
+from jaxmem.data.splits import for_evaluator
 from jaxmem.errors import UserError
 from jaxmem.planner import costs
 from jaxmem.planner.breakdown import Built, device_bytes, step_row
@@ -43,7 +46,8 @@ def compile_if_it_fits(step: Step, force: bool) -> tuple[Callable[..., Any], lis
         row.judge(capacity_bytes)
         raise DoesNotFit(f"The compiler refused the step: {row.error}", row)
     row.notes += ignored.notes(step)
-    _add_evaluators(row, step, capacity_bytes)
+    if capacity_bytes is not None and any(step.config.evals.values()):
+        _add_evaluators(row, step, capacity_bytes, EvaluatorPlan(step))
     row.judge(capacity_bytes)
     fits_devices = row.fits is not False
     row.judge_host(host_memory(), local)
@@ -87,7 +91,11 @@ def check_evaluators(step: Step) -> None:
         return
     weights = device_bytes(step.state.variables)
     row = Row("local", step.mesh.size, capacity_bytes=capacity, peak_bytes=weights)
-    _add_evaluators(row, step, capacity, training=False)
+
+    def count(entry: Mapping[str, Any]) -> int:
+        return len(open_source(for_evaluator(plain(step.config.input.data), entry["data"])))
+
+    _add_evaluators(row, step, capacity, EvaluatorPlan(step, training=False, count=count))
     for note in row.notes:
         _log.warning(note)
     if not row.error and row.needed_bytes <= row.limit:
@@ -105,19 +113,16 @@ def check_evaluators(step: Step) -> None:
     raise DoesNotFit(f"{reason}. {remedy} --force tries it all the same.", row)
 
 
-def _add_evaluators(row: Row, step: Step, capacity: int | None, training: bool = True) -> None:
+def _add_evaluators(row: Row, step: Step, capacity: int, plan: EvaluatorPlan) -> None:
     """Compiles the evaluators that come anywhere near the capacity."""
 
     def compile_(name: str, traced: Any) -> Footprint:
         _log.info("Compiling evals.%s, to see whether it fits.", name)
         return compile_traced(traced, step.mesh, quiet=False)[1]
 
-    if capacity is None or not any(step.config.evals.values()):
-        return
     limit = dataclasses.replace(row, capacity_bytes=capacity).limit
     # Hosts tune their kernels together, so all must compile the same programs.
     least_mib = min(mib for (mib,) in hosts.everyone(limit >> 20))
-    plan = EvaluatorPlan(step, training)
     plan.add_to(row, compile_, harmless=least_mib << 20)
     if plan.estimate and not row.eval_bytes:
         size = units.memory(plan.estimate)

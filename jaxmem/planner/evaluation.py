@@ -43,18 +43,25 @@ class _Call(NamedTuple):
 
 
 class EvaluatorPlan:
-    """The programs of a step's evaluators. Building it traces them, and opens no data.
+    """The programs of a step's evaluators. Building it traces them.
 
     Args:
         step: Has the evaluators and the model.
         training: Whether the whole state of training is on the devices, or only the variables.
+        count: Gives the examples of an entry of `evals`, where its data is at hand. Otherwise
+            they are assumed to fill the batch of a loss.
 
     Attributes:
         notes: Which evaluators are not planned in full, and why.
     """
 
-    def __init__(self, step: Step, training: bool = True) -> None:
-        self._step, self._config = step, plain(step.config)
+    def __init__(
+        self,
+        step: Step,
+        training: bool = True,
+        count: Callable[[Mapping[str, Any]], int] | None = None,
+    ) -> None:
+        self._step, self._config, self._count = step, plain(step.config), count
         self._resident = device_bytes(step.state.variables)
         if training:
             self._resident = sum(resident_parts(step).values())
@@ -114,6 +121,9 @@ class EvaluatorPlan:
             _averaged(self._step) if is_averaged else (self._step.state.variables, 0)
         )
         for each in passes:
+            if self._count and isinstance(each, LossPass):
+                batch_size = min(each.batch_size, self._count(entry))
+                each = each._replace(batch_size=batch_size, rows=min(each.rows, batch_size))
             identity = repr((each, is_averaged))
             if identity in self._traced:
                 continue

@@ -69,3 +69,11 @@ def test_an_evaluator_that_cannot_fit_is_refused_unless_forced(run, monkeypatch,
     monkeypatch.setattr(memory, "capacity_of", lambda _: weights // 2)
     with pytest.raises(UserError, match="The model needs"):
         evaluate(evals | {"model_init": npz})
+
+
+def test_a_loss_is_planned_for_the_examples_that_there_are(run, monkeypatch, capsys):
+    workdir, _, evals = run
+    monkeypatch.setattr(memory, "capacity_of", lambda _: 2**26)
+    loss = dict(type="loss", data=evals["evals"]["x"]["data"], batch_size=30_000)
+    evaluate({"evals": dict(val=loss)}, "--workdir", workdir)
+    assert json.loads(capsys.readouterr().out)["val/loss"] > 0
