@@ -76,3 +76,9 @@ def test_a_mistake_is_explained(train, scored, words):
 )
 def test_other_data_and_the_training_split_are_no_mistake(train, scored):
     assert leak(train, scored) is None
+
+
+def test_a_split_that_braces_name_was_trained_on():
+    assert "trained on all of" in leak(dict(path="w/{train,test}-*.tar"), dict(split="test"))
+    assert leak(dict(path="w/{train,test}-*.parquet"), dict(split="test")) is None
+    assert leak(dict(path="w/{train,val}-*.tar"), dict(path="w/test-*.tar")) is None

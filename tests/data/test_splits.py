@@ -99,12 +99,80 @@ def test_a_split_column_is_honoured(put, layout):
         ("is_train", "1,1,0,0", "ab"),
         ("set", "train,test tube,lego,tea", "abcd"),
         ("split", "0,1,2,3", "abcd"),
+        ("split", "train,NA,None,test", "abc"),
+        ("split", "trn,trn,tst,val", "ab"),
+        ("original_split", "train,train,test,val", "ab"),
+        ("split_ends", "none,few,many,test tube", "abcd"),
+        ("set", "train,train,test,unlabeled", "ab"),
+        ("is_training_img", "Y,Y,N,N", "ab"),
+        ("is_test", "F,F,T,T", "ab"),
+        ("is_train", "diesel,steam,bus,car", "abcd"),
+        ("is_valid", "False,False,False,True", "abc"),
+        ("is_valid", "True,True,True,False", "abcd"),
     ],
 )
 def test_other_spellings_of_the_column(put, column, cells, expected):
     put(IMAGES | {"t.csv": csv("abcd", **{column: cells.split(",")})})
     assert trained("t.csv") == expected
     assert trained("t.csv", edition=2) == "abcd"
+
+
+def test_several_columns_are_read_together(put):
+    put(IMAGES | {"flags.csv": csv("abcd", is_train="1100", is_val="0010", is_test="0001")})
+    assert (trained("flags.csv"), scored("flags.csv", "val")) == ("ab", "c")
+    put({"folds.csv": csv("abc", split="010", set=["train", "train", "test"])})
+    assert trained("folds.csv") == "ab"
+
+
+def test_a_mark_is_found_however_late_it_first_occurs(put):
+    rows = [dict(image="img/a.jpg", text="x")] * 40
+    for last in (dict(image="img/b.jpg", split="test"), dict(image="test/b.jpg")):
+        lines = [*rows, dict(image="train/c.jpg", text="x"), last | dict(text="x")]
+        put(IMAGES | {"train/c.jpg": "c", "test/b.jpg": "b"})
+        put({"t.jsonl": "\n".join(map(json.dumps, lines))})
+        assert (trained("t.jsonl"), scored("t.jsonl", "test")) == ("a" * 40 + "c", "b")
+
+
+BOTH = ["train", "train", "test", "test"]
+
+
+@pytest.mark.parametrize(
+    ("path", "contents"),
+    [
+        ("t.csv", {"t.csv": csv("abac", split=BOTH)}),
+        ("0.parquet", {"0.parquet": parquet("abac", split=BOTH)}),
+        ("*.csv", {"train.csv": csv("ab"), "test.csv": csv("ac")}),
+        (".", {"train.csv": csv("ab"), "test.csv": csv("ac")}),
+    ],
+)
+def test_an_image_that_is_in_both_splits_is_only_tested(put, caplog, path, contents):
+    put(IMAGES | contents)
+    assert (trained(path), scored(path, "test")) == ("b", "ac")
+    assert "Left out 1 training examples" in caplog.text
+    assert "a" in trained(path, edition=2)
+
+
+def test_splits_of_the_captions_alone_keep_their_images(put, caplog):
+    put(IMAGES | {"t.csv": csv("abab", split=BOTH)})
+    assert trained("t.csv") == "ab"
+    assert "Every training image" in caplog.text
+
+
+@pytest.mark.parametrize("title", ["train_tickets", "blood_test"])
+@pytest.mark.parametrize(("ending", "make"), [("tar", shard), ("parquet", parquet)])
+def test_a_title_that_all_files_share_is_no_split(put, title, ending, make):
+    put({f"{title}-train-0.{ending}": make("a"), f"{title}-test-0.{ending}": make("b")})
+    for path in (".", f"*.{ending}", f"{title}-*.{ending}"):
+        assert (trained(path), scored(path, "test")) == ("a", "b")
+
+
+def test_a_class_or_an_image_may_be_called_test(put):
+    put({"r/train/exam/1.jpg": "a", "r/train/test/1.jpg": "b", "r/val/test/1.jpg": "c"})
+    put({"r/val/exam/1.jpg": "d"})
+    assert trained("r") == "ab"
+    assert open_source(dict(path="r", split="val"))[1]["label"] == 1
+    put({"f/train.jpg": "a", "f/test.jpg": "b", "f/cat.jpg": "c"})
+    assert trained("f") == "abc"
 
 
 def test_a_column_counts_for_more_than_the_folder_of_the_image(put):
@@ -125,6 +193,7 @@ def test_uncounted_shards_never_give_a_sample_that_is_marked_as_test(put, monkey
 
 IN_FOLDERS = {"train/1.jpg": "a", "test/1.jpg": "b"}
 ROWS_IN_FOLDERS = "image,caption\ntrain/1.jpg,x\ntest/1.jpg,x\n"
+LISTS = dict(train=[dict(image="img/a.jpg", text="x")], test=[dict(image="img/b.jpg", text="x")])
 MASKS = {"SegmentationClass/a.png": "m", "SegmentationClass/b.png": "m"}
 BY_NAME = {
     "shards": ("w/*.tar", {"w/train-000.tar": shard("a"), "w/test-000.tar": shard("b")}),
@@ -133,6 +202,7 @@ BY_NAME = {
     "nested shards": ("**/*.tar", {"x/train/0.tar": shard("a"), "x/test/0.tar": shard("b")}),
     "tables": ("*.csv", IMAGES | {"pairs.csv": csv("a"), "test.csv": csv("b")}),
     "folder of tables": (".", IMAGES | {"pairs.csv": csv("a"), "test.csv": csv("b")}),
+    "lists in an object": ("t.json", IMAGES | {"t.json": json.dumps(LISTS)}),
     "rows in folders": ("t.csv", IN_FOLDERS | {"t.csv": ROWS_IN_FOLDERS}),
     "parquet": ("*.parquet", {"0.parquet": parquet("a"), "holdout.parquet": parquet("b")}),
     "folders": ("*", {"seg_train/x/1.jpg": "a", "seg_test/x/1.jpg": "b"}),
@@ -162,6 +232,12 @@ def test_patterns_and_folders_leave_test_data_out_and_say_so(put, caplog, layout
     assert trained(path, split="all") == "ab"
 
 
+def test_an_archive_of_both_splits_keeps_them_apart(put):
+    put(dict.fromkeys(("all.tar", "train.tar"), shard(["train/a", "val/b"])))
+    assert (trained("all.tar"), scored("all.tar", "val")) == ("train/a", "val/b")
+    assert trained("train.tar") == trained("all.tar", edition=2) == "train/aval/b"
+
+
 def test_two_folders_of_masks_have_splits(put):
     put({f"{x}/seg_{y}/1.png": y for x in ("photos", "maps") for y in ("train", "test")})
     assert trained("photos", mask_path="maps") == "train"
@@ -173,6 +249,8 @@ def test_what_is_named_outright_is_trained_on(put):
     assert trained("w/test-000.tar") == trained("w/test-*.tar") == trained("w", split="test") == "b"
     assert trained("w/{train,test}-*.tar") == trained("w/*.tar::w/test-000.tar") == "ab"
     assert trained("w/*.tar", edition=2) == "ab"
+    put({"x/train/train-0.tar": shard("a"), "x/test/test-0.tar": shard("b")})
+    assert trained("x/{train,test}/*.tar") == "ab"
     put(IN_FOLDERS | {"train.csv": ROWS_IN_FOLDERS})
     assert trained("train.csv") == "ab"
     assert trained("val") + trained("val/*.tar") + trained("test.parquet") == "ccd"

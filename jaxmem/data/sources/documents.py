@@ -4,7 +4,7 @@ import collections
 import posixpath
 from typing import Any
 
-from jaxmem.data import images
+from jaxmem.data import images, splits
 from jaxmem.data.sources import files
 
 Row = dict[str, Any]
@@ -24,6 +24,8 @@ def rows_of(document: Row) -> list[Row]:
         return _coco(lists["images"], lists["annotations"])
     if "images" in lists and any("sentences" in image for image in lists["images"]):
         return [_karpathy(image) for image in lists["images"]]
+    if len(lists) > 1 and all(map(splits.mark, lists)):
+        return [row | {"split": split} for split, rows in lists.items() for row in rows]
     return lists.get("images") or (next(iter(lists.values())) if len(lists) == 1 else [])
 
 

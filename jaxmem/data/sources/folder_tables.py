@@ -73,6 +73,7 @@ def search(listing: Listing, folders: Sequence[str], data: Mapping[str, Any]) ->
     logging.getLogger(__name__).info("Reading %s through %s.", listing.path, some(chosen))
     if source.class_names and len(own) < len(found) and (named or data["edition"] > 2):
         source.renumber(TableSource(found, data).class_names or source.class_names)
+    source.leave_out_images_of([x for x in found if x not in own], data)
     return source
 
 

@@ -27,7 +27,7 @@ from jaxmem.runtime.devices import cache_folder
 
 Index = dict[str, np.ndarray]
 
-_FORMAT = 4
+_FORMAT = 5
 """Raise this when the content of any index changes."""
 _COMPRESSED: dict[bytes, Callable[..., Any]] = {
     rb"\x1f\x8b": gzip.open,

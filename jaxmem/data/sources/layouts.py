@@ -90,7 +90,7 @@ def _open(listing: Listing, data: Mapping[str, Any]) -> Source:
 def _open_split(listing: Listing, folders: list[str], data: Mapping[str, Any]) -> Source:
     """Opens the folder of one split, with the class numbers that all of them share."""
     chosen = splits.one(folders, data, listing.path)
-    part, whole = listing.under(chosen), _inside(chosen, data)
+    part, whole = listing.of_split(chosen), _inside(chosen, data)
     part.outside, part.notes = listing.whole(outside_of(folders, listing.others)), listing.notes
     strays = outside_of(folders, [*listing.images, *listing.shards])
     listing.leave_out(strays, "images or shards", f"they are in none of {', '.join(folders)}")
@@ -99,7 +99,7 @@ def _open_split(listing: Listing, folders: list[str], data: Mapping[str, Any]) -
         found = {chosen: set(source.class_names)}
         for other in set(folders) - {chosen}:
             with contextlib.suppress(UserError):  # It is raised when that split is used.
-                opened = _open(listing.under(other), _inside(other, data))
+                opened = _open(listing.of_split(other), _inside(other, data))
                 found[other] = set(getattr(opened, "class_names", ()))
         source.renumber(_shared_classes(found, chosen))
     source.split = data["split"]

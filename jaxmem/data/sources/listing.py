@@ -34,6 +34,8 @@ class Listing:
         self.outside: list[str] = []
         """The whole paths of files that lie beside the folders of all splits."""
         self.notes: list[str] = []
+        self.is_split = False
+        """Whether it is the folder of one split, beside those of the others."""
 
     def under(self, folder: str) -> "Listing":
         """Returns the listing of a subfolder, with no notes yet."""
@@ -60,12 +62,22 @@ class Listing:
             return []
         tops = sorted({name.partition("/")[0] for name in self.images if "/" in name})
         marks = splits.path_marks([f"{top}/" for top in tops])
-        return [top for top, mark in zip(tops, marks, strict=True) if splits.is_test(mark)]
+        tests = [top for top, mark in zip(tops, marks, strict=True) if splits.is_test(mark)]
+        if self.is_split and len(tests) < len(tops):  # `train/test/1.jpg` is of the class `test`.
+            nested = {name.partition("/")[0] for name in self.images if name.count("/") > 1}
+            return [top for top in tests if top in nested or top.lower() != "test"]
+        return tests
+
+    def of_split(self, folder: str) -> "Listing":
+        """Like `under`, for one of the `split_folders`."""
+        part = self.under(folder)
+        part.is_split = True
+        return part
 
     def without(self, folders: Sequence[str]) -> "Listing":
         """Returns the listing of all else, which adds to the same notes."""
         rest = Listing(self.path, outside_of(folders, self.names), self._edition)
-        rest.outside, rest.notes = self.outside, self.notes
+        rest.outside, rest.notes, rest.is_split = self.outside, self.notes, self.is_split
         return rest
 
     def leave_out(self, names: Sequence[str], what: str, why: str) -> None:

@@ -1,10 +1,12 @@
 """Collects the split that each record of a source is marked with, and keeps those asked for."""
 
 import collections
+import itertools
+import logging
 import os
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
@@ -38,6 +40,14 @@ class Tabled(Protocol):
 
 
 @runtime_checkable
+class Repeating(Protocol):
+    """A table or Parquet file, in which rows of different splits may show one image."""
+
+    def image_ids(self) -> Iterable[Hashable]:
+        """Gives each row a value that only the rows of the same image share."""
+
+
+@runtime_checkable
 class Chosen(Protocol):
     """A source that was opened as the split of this name."""
 
@@ -65,7 +75,36 @@ def select(
     if isinstance(source, Chosen) and splits.is_test(data["split"]):
         data = {**data, "named": True}
     keep = splits.choose_rows(marks, data, where)
+    is_test = np.isin(marks, list(filter(splits.is_test, np.unique(marks).tolist())))
+    if isinstance(source, Repeating) and is_for_training(data) and is_test.any():
+        ids = list(source.image_ids())
+        tested = set(itertools.compress(ids, is_test))
+        keep[keep] = untested(itertools.compress(ids, keep), tested, where)
     return chosen_as(source if keep.all() else subset(source, keep), data["split"])
+
+
+def is_for_training(data: Mapping[str, Any]) -> bool:
+    """Whether the split that is asked for must be free of test images."""
+    return data["edition"] > 2 and splits.mark(data["split"]) == "train" and not data["named"]
+
+
+def untested(ids: Iterable[Hashable], tested: Collection[Hashable], where: str) -> np.ndarray:
+    """Returns which of the training rows with these images to keep: those that are not `tested`.
+
+    If every image is tested, the splits divide the captions and not the images, so all are kept.
+    """
+    keep = np.fromiter((image not in tested for image in ids), bool)
+    log = logging.getLogger(__name__)
+    if keep.all():
+        return keep
+    if not keep.any():
+        log.warning("Every training image of %s is also validation or test data.", where)
+        return ~keep
+    log.warning(
+        "Left out %d training examples in %s whose images are also validation or test data.",
+        *(np.sum(~keep), where),
+    )
+    return keep
 
 
 def chosen_as(source: Source, split: str) -> Source:

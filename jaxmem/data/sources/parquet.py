@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from jaxmem.data import splits
 from jaxmem.data.records import BadRecord, Example
-from jaxmem.data.sources import counts, holdout, marks, order, parquet_columns, rows
+from jaxmem.data.sources import columns, counts, holdout, marks, order, parquet_columns, rows
 from jaxmem.data.sources.files import File
 from jaxmem.data.sources.index_cache import Index, index_of
 from jaxmem.data.sources.parquet_columns import Layout
@@ -40,19 +40,23 @@ class ParquetSource(Sharded):
     ) -> None:
         with _opened(File.at(paths[0])) as first:
             self._layout = Layout.of(first.schema_arrow, data, paths[0])
+            label = self._layout.columns.label
+            has_lists = bool(label) and parquet_columns.is_list(
+                first.schema_arrow.field(label).type
+            )
             self._marked = data["edition"] > 2 and bool(_marks_in(first).size)
         if self._marked:
             data = {**data, "num_examples": counts.EXACT}
         super().__init__(paths, data, _to_arrow, has_footers=True)
         chosen, _, names = self._layout
         labels: set[Any] = set(range(len(names)))
-        if chosen.label and not names:
+        if has_lists or (label and not names):
             distinct = functools.partial(_distinct, chosen.label)
             own, others = (
                 set().union(*counts.each(distinct, x, self.remote))
                 for x in (self._files, File.all_at(other_splits))
             )
-            labels = own | {x for x in others if isinstance(x, str) and x.strip()}
+            labels |= own | {x for x in others if isinstance(x, str) and x.strip()}
         self._rows = rows.Rows(posixpath.dirname(paths[0]), chosen, labels, names=names)
         self.class_names, self.label_numbers = self._rows.class_names, self._rows.label_numbers
         if self.blocks.locality.lanes == 1 and not data["resample"]:
@@ -70,6 +74,10 @@ class ParquetSource(Sharded):
                     yield _bytes(cell) or rows.image_name(cell)
 
         return holdout.hashes(x for shard in range(len(self._files)) for x in images(shard))
+
+    def image_ids(self) -> Sequence[int]:
+        """Files that are read like shards are too many to compare, so each row counts as new."""
+        return range(len(self)) if self.locality else self.image_hashes().tolist()
 
     def split_marks(self) -> np.ndarray:
         if not self._marked:
@@ -128,7 +136,13 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
 
 def _distinct(column: str, file: File) -> list[Any]:
     with _opened(file) as parquet:
-        return [x for cells in parquet.read([column]).columns for x in cells.unique().to_pylist()]
+        found = []
+        for cells in parquet.read([column]).columns:
+            if parquet_columns.is_list(cells.type):  # Lists are read as text, as in any table.
+                found += set(map(columns.text_of, cells.to_pylist()))
+            else:
+                found += cells.unique().to_pylist()
+        return found
 
 
 def _index_marks(file: File) -> Index:

@@ -31,9 +31,8 @@ class Layout(NamedTuple):
         images = columns.candidates(images, "image") or images
         if len(images) == 1 and not (image_key or columns.candidates(images, "caption")):
             image_key = images[0]  # A picture is preferred to a file's name.
-        nested = [field.name for field in schema if pa.types.is_nested(field.type)]
-        listed_labels = columns.candidates(nested, "label")
-        names = [x for x in schema.names if x not in masks + listed_labels]
+        objects = [field.name for field in schema if _holds_objects(field.type)]
+        names = [x for x in schema.names if x not in masks + columns.candidates(objects, "label")]
         classes = _stored_classes(schema)
         labels = [caption_key] if caption_key in classes else columns.candidates(names, "label")
         labels = labels or list(classes)
@@ -41,12 +40,6 @@ class Layout(NamedTuple):
         uncaptioned = not caption_key and not columns.candidates(names, "caption")
         if caption_key in classes or (uncaptioned and (masks or label)):
             caption_key = NO_CAPTION
-        elif uncaptioned and listed_labels:
-            raise UserError(
-                f"{where} has no captions, and its column {listed_labels[0]!r} holds lists, which "
-                "Parquet files cannot give as labels. Store each list as JSON text, or set "
-                f"data.caption_key={NO_CAPTION} for the images alone."
-            )
         chosen = columns.choose(names, image_key, caption_key, where)
         label = "" if label == chosen.caption else label
         return cls(chosen._replace(label=label), masks[0] if masks else "", classes.get(label, []))
@@ -78,10 +71,27 @@ def _holds_bytes(kind: pa.DataType) -> bool:
     return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _holds_objects(kind: pa.DataType) -> bool:
+    """Whether its cells are neither plain values nor lists of them, as boxes are."""
+    return pa.types.is_nested(kind.value_type if is_list(kind) else kind)
+
+
 def _stored_classes(schema: pa.Schema) -> dict[str, list[str]]:
     """Returns the names that the `datasets` library has stored for each column of classes."""
     with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"].items()
-        named = {k: x["names"] for k, x in features if "names" in x and k in schema.names}
+        kinds = {k: _item_feature(k, x) for k, x in features if k in schema.names}
+        named = {k: x["names"] for k, x in kinds.items() if "names" in x}
         return {k: [*map(str, x)] for k, x in named.items() if isinstance(x, list)}
     return {}
+
+
+def _item_feature(name: str, feature: Any) -> Any:
+    """Returns the feature of the items in a column of lists of labels, or else the column's own."""
+    if name not in columns.candidates([name], "label"):
+        return feature
+    return feature[0] if isinstance(feature, list) else feature.get("feature", feature)

@@ -18,7 +18,11 @@ def open_files(paths: Sequence[str], data: Mapping[str, Any], *, typed: bool) ->
     """Opens those of `data.split`. They were `typed` as a pattern, or else found in a folder."""
     kind = splits.mark if data["edition"] > 2 else splits.kind
     root = posixpath.dirname(os.path.commonprefix(list(paths)))  # noqa: RUF071 (it keeps gs://)
-    places = {path: _place(path[len(root) + 1 :], kind) for path in paths}
+    names = {path: path[len(root) + 1 :] for path in paths}
+    if data["edition"] > 2:
+        short = splits.without_title(names.values())
+        names = {path: short[name] for path, name in names.items()}
+    places = {path: _place(name, kind) for path, name in names.items()}
     kinds = {kind(split) for _, split in places.values()} - {""}
     if not kinds or data["split"] == splits.ALL:
         return ParquetSource(paths, data)

@@ -35,12 +35,15 @@ class _Match(NamedTuple):
     def literal(cls, path: str) -> "_Match":
         return cls(path, path)
 
-    def is_spelled_out(self) -> bool:
-        """Whether it took no `*` to match a word such as `test`, as with `test-*.tar`."""
+    def is_spelled_out(self, root: str) -> bool:
+        """Whether it took no `*` to match a word like `test` below `root`, as with `test-*.tar`."""
         if "*" not in self.typed:
             return True
-        start = len(_fixed_folder([self.typed]))
-        return _test_words(self.path[start:]) <= _test_words(self.typed[start:])
+        start = len(root)
+        own, typed = (_test_words(posixpath.basename(name)) for name in self)
+        if len(own) > max(len(typed), 1):  # `blood_test-*` does not ask for `blood_test-test`.
+            return False
+        return set(_test_words(self.path[start:])) <= set(_test_words(self.typed[start:]))
 
     def is_named_test(self) -> bool:
         """Whether the user asked for validation or test data, as with `test.csv` or `val/*.tar`."""
@@ -50,8 +53,10 @@ class _Match(NamedTuple):
         return splits.is_test(name) or splits.is_test_folder(posixpath.basename(folder))
 
 
-def _test_words(path: str) -> set[str]:
-    return {splits.mark(name) for name in path.split("/") if splits.is_test(name)}
+def _test_words(path: str) -> list[str]:
+    """Returns "validation" or "test" for each word of a path that means it."""
+    words = re.split(r"(?<!held)(?<!hold)[\W_]", path)
+    return [splits.mark(word) for word in words if splits.is_test(word)]
 
 
 def open_path(pattern: str, data: Mapping[str, Any]) -> list[Source]:
@@ -95,7 +100,7 @@ def _open_split(pattern: str, data: Mapping[str, Any]) -> list[Source]:
         [path.removeprefix(root) for path in paths],
         data,
         root,
-        lambda name: by_name[name].is_spelled_out(),
+        lambda name: by_name[name].is_spelled_out(root),
     )
     chosen = [by_name[name].path for name in names]
     others = sorted(set(paths) - set(chosen))
@@ -122,10 +127,11 @@ def _open_all(paths: list[str], other_splits: list[str], data: Mapping[str, Any]
     if data["edition"] == 1:
         return [table.TableSource([found], data) for found in tables]
     source = table.TableSource(tables, data)
-    if source.class_names and other_splits:  # A class has the same number in every split.
-        others = table.try_files(list(filter(_TABLE.search, other_splits)), data)
-        every = tables + [found for found in others if isinstance(found, TableFile)]
-        source.renumber(table.TableSource(every, data).class_names or source.class_names)
+    tried = table.try_files(list(filter(_TABLE.search, other_splits)), data)
+    others = [found for found in tried if isinstance(found, TableFile)]
+    if source.class_names and others:  # A class has the same number in every split.
+        source.renumber(table.TableSource(tables + others, data).class_names or source.class_names)
+    source.leave_out_images_of(others, data)
     return [marks.select(source, data, _in_words(paths))]
 
 

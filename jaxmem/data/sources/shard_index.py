@@ -52,6 +52,8 @@ def build_index(file: File, image_key: str, caption_key: str, where: str) -> Ind
         samples = _mark_truncation(stream, samples, file.size)
         prints = [_fingerprint(stream, sample, image_key) for sample in samples]
         marks = _split_marks(stream, samples)
+    if not marks.size and not splits.mark(os.path.basename(where)):
+        marks = np.array(splits.folder_marks(sample.key for sample in samples), str)
     numbers = {field: number for number, field in enumerate(fields)}
     rows = [(numbers[f], *member) for sample in samples for f, member in sample.members.items()]
     return {

@@ -102,27 +102,33 @@ class TableSource:
 
     def image_paths(self) -> Iterator[str]:
         """Yields the image of each row that is kept, as a normalised path from the root."""
-        paths = self._all_image_paths()
+        paths = itertools.chain.from_iterable(map(_image_paths, self.tables))
         if self._kept is None:
             return paths
         return itertools.compress(paths, np.isin(np.arange(len(self._blocks)), self._kept))
+
+    def image_ids(self) -> Iterator[str]:
+        return self.image_paths()
 
     def split_marks(self) -> np.ndarray:
         found = marks.joined([_marks_of(table) for table in self.tables], self._blocks.sizes)
         return found[self._kept] if found.size and self._kept is not None else found
 
     def folder_marks(self) -> np.ndarray:
-        return marks.joined([_folder_marks_of(table) for table in self.tables], self._blocks.sizes)
-
-    def _all_image_paths(self) -> Iterator[str]:
-        for table in self.tables:
-            for name in map(rows.image_name, table.column(table.layout.columns.image)):
-                path = os.path.join(table.folder, name.replace("\\", "/"))
-                yield os.path.normpath(name if files.is_remote(name) else path)
+        found = marks.joined([_folder_marks_of(table) for table in self.tables], self._blocks.sizes)
+        return found[self._kept] if found.size and self._kept is not None else found
 
     def keep(self, wanted: Iterable[bool]) -> None:
         """Leaves out the other rows."""
-        self._kept = np.flatnonzero(np.fromiter(wanted, bool))
+        places = np.flatnonzero(np.fromiter(wanted, bool))
+        self._kept = places if self._kept is None else self._kept[places]
+
+    def leave_out_images_of(self, others: Sequence[TableFile], data: Mapping[str, Any]) -> None:
+        """Keeps out of training the images that tables like `test.csv` among the `others` list."""
+        tests = [table for table in others if splits.is_test(os.path.basename(table.path))]
+        if tests and marks.is_for_training(data):
+            tested = {path for table in tests for path in _image_paths(table)}
+            self.keep(marks.untested(self.image_paths(), tested, self.tables[0].path))
 
     def renumber(self, class_names: list[str]) -> None:
         """Numbers the classes by their place in a list that has them all."""
@@ -134,36 +140,38 @@ class TableSource:
         return self._blocks.locate(index if self._kept is None else int(self._kept[index]))
 
 
+def _image_paths(table: TableFile) -> Iterator[str]:
+    for name in map(rows.image_name, table.column(table.layout.columns.image)):
+        path = os.path.join(table.folder, name.replace("\\", "/"))
+        yield os.path.normpath(name if files.is_remote(name) else path)
+
+
 def _hash_images(file: File, layout: table_index.Layout, path: str) -> Index:
     names = table_index.column(file, layout, layout.columns.image, path)
     return {"hashes": rows.path_hashes(names, os.path.dirname(path))}
 
 
 def _marks_of(table: TableFile) -> np.ndarray:
-    if not splits.split_columns(table.layout.names):
+    if table.layout.delimiter and not splits.split_columns(table.layout.names):
         return marks.NONE
     return index_of(table.text, _index_marks, table.layout, table.path)["marks"]
 
 
 def _index_marks(file: File, layout: table_index.Layout, path: str) -> Index:
-    names = [name for name in layout.names if name not in layout.columns]
+    names = [
+        name for name in table_index.all_names(file, layout, path) if name not in layout.columns
+    ]
     cells = {name: table_index.column(file, layout, name, path) for name in names}
     return {"marks": splits.column_marks(cells)}
 
 
 def _folder_marks_of(table: TableFile) -> np.ndarray:
     """A table named for a split is all of that split, as `train.csv` is with COCO's `val2014`."""
-    folders = [name.replace("\\", "/").rpartition("/")[0] for name in table.first_images]
-    if splits.mark(os.path.basename(table.path)) or not any(map(splits.mark, folders)):
+    if splits.mark(os.path.basename(table.path)):
         return marks.NONE
     return index_of(table.text, _index_folder_marks, table.layout, table.path)["marks"]
 
 
 def _index_folder_marks(file: File, layout: table_index.Layout, path: str) -> Index:
     names = table_index.column(file, layout, layout.columns.image, path)
-    folders = [name.replace("\\", "/").rpartition("/")[0] + "/" for name in names]
-    root = os.path.commonprefix(folders).rpartition("/")[0]  # noqa: RUF071 (it keeps gs://)
-    found = splits.path_marks([folder[len(root) :] for folder in folders])
-    kinds = set(map(splits.mark, set(found)))
-    has_both = "train" in kinds and any(map(splits.is_test, kinds))
-    return {"marks": np.array(found, str) if has_both else marks.NONE}
+    return {"marks": np.array(splits.folder_marks(names), str)}

@@ -162,6 +162,15 @@ def column(file: File, layout: Layout, name: str, where: str) -> Iterator[str]:
     return (_cell(row, layout, name) for _, row in _rows(file, layout, where))
 
 
+def all_names(file: File, layout: Layout, where: str) -> list[str]:
+    """Returns every column. In JSON Lines, a field may first occur long after the first rows."""
+    names = dict.fromkeys(layout.names)
+    if not layout.delimiter:
+        for _, row in _rows(file, layout, where):
+            names.update(_json_object(row.removeprefix("\ufeff")) or {})
+    return list(names)
+
+
 def _scan(file: File, layout: Layout, out: IO[bytes], where: str) -> Scan:
     labels: set[str] = set()
     strays: set[str] = set()

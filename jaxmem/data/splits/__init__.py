@@ -3,7 +3,7 @@
 Sources only report what they find: the names of files and folders, the cells of a column, and a
 hash of each image. What those mean is settled here, for every kind of source alike.
 
-- `names` recognises a split in a name.
+- `names` recognises a split in a name, and `cells` in a column.
 - `choosing` says which files, folders and rows `data.split` takes.
 - `heldout` says which images `data.holdout` sets aside.
 - `leaks` says whether an evaluation scores what a run trained on.
@@ -12,6 +12,7 @@ Each rule that `data.edition=3` added is off for earlier editions, whose runs mu
 examples that they began with.
 """
 
+from jaxmem.data.splits.cells import column_marks, split_columns
 from jaxmem.data.splits.choosing import (
     Data,
     NoSuchSplit,
@@ -28,14 +29,14 @@ from jaxmem.data.splits.names import (
     ALL,
     HELDOUT,
     among,
-    column_marks,
+    folder_marks,
     is_test,
     is_test_folder,
     kind,
     mark,
     matching,
     path_marks,
-    split_columns,
+    without_title,
 )
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "choose_files",
     "choose_rows",
     "column_marks",
+    "folder_marks",
     "for_evaluator",
     "is_divided",
     "is_held_out",
@@ -62,4 +64,5 @@ __all__ = [
     "split_columns",
     "with_copies_together",
     "with_defaults",
+    "without_title",
 ]

@@ -146,12 +146,20 @@ def _took_everything(train: Data, scored: Data) -> bool:
     patterns = _patterns(train)
     if all(map(_is_test_by_name, patterns)):
         return True
+    if any(_spells_out(pattern, scored["split"]) for pattern in patterns):
+        return True
     if train["edition"] > 2:
         return False
     if not any(map(_has_training_split, patterns)):
         return True
     unmarked = re.compile(r"\.(tar|tgz|csv|tsv|jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
     return scored["edition"] > 2 and any(map(unmarked.search, patterns))
+
+
+def _spells_out(pattern: str, split: str) -> bool:
+    """Whether braces name the split, as in `{train,test}-*.tar`. Parquet files are not so taken."""
+    choices = ",".join(re.findall(r"\{(.*?)\}", pattern)).split(",")
+    return kind(split) in map(kind, choices) and not pattern.endswith((".parquet", ".pq"))
 
 
 def _is_test_by_name(pattern: str) -> bool:

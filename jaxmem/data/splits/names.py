@@ -1,11 +1,10 @@
-"""Recognises splits in the names of folders and files, and in the cells of a column."""
+"""Recognises splits in the names of folders and files."""
 
 import collections
 import functools
+import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-
-import numpy as np
+from collections.abc import Collection, Iterable, Sequence
 
 HELDOUT = "heldout"
 """The split that `data.holdout` sets aside."""
@@ -19,9 +18,9 @@ _KINDS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _RARER_KINDS = {
-    **dict.fromkeys(("trainval", "trainaug"), "train"),
+    **dict.fromkeys(("trainval", "trainaug", "trn"), "train"),
     **dict.fromkeys(("eval", "evaluation", "validate", "minival"), "validation"),
-    **dict.fromkeys(("holdout", "heldout", "held_out", "held-out", "hold_out"), "test"),
+    **dict.fromkeys(("holdout", "heldout", "held_out", "held-out", "hold_out", "tst"), "test"),
 }
 _WORD = re.compile(rf"(?<![a-z])({'|'.join(_KINDS)})(?=(set|data|images)?(?![a-z]))")
 _RARER_WORD = re.compile(rf"(?<![a-z])({'|'.join(_RARER_KINDS)})(?=(set|data)?(?![a-z]))")
@@ -30,10 +29,6 @@ _ALSO_CLASSES = ("valid", "dev")
 """Folders of these names are taken for splits only beside a training split."""
 _DIGITS = re.compile(r"\d+")
 _FILE = re.compile(r"\.[a-z]\w*$", re.IGNORECASE)
-_COLUMN = re.compile(r"(data|dataset|traintest|trainval|trainvaltest)?splits?(name|type)?")
-_VAGUE_COLUMN = re.compile(r"(sub|data|image)?set|partition|usage|phase|stage|fold|mode|traintest")
-_FLAG_COLUMN = re.compile(r"is(train|training|val|validation|test|testing)(set|image)?")
-_LONGEST_CELL = 32
 
 
 def kind(name: str) -> str:
@@ -94,45 +89,54 @@ def path_marks(paths: Sequence[str], *, images: bool = False) -> list[str]:
     stored = set() if images else set(filter(_FILE.search, last))
     if not images:
         folders |= last - stored
-    marking = {*filter(mark, stored), *filter(is_test_folder, folders), *_alike(folders)}
+    short = without_title(stored)
+    marking = {*filter(mark, short.values()), *filter(is_test_folder, folders), *_alike(folders)}
     if images:
-        titles = {name: _DIGITS.sub("", name) for name in last}
-        named = set(among(set(titles.values())))
-        if len(set(map(kind, named))) > 1:
-            marking |= {name for name, title in titles.items() if title in named}
+        marking |= _marked_images(last)
     tests = set(filter(is_test, marking))
 
     def deciding(path: str) -> str:
-        parts = [name for name in path.split("/") if name in marking]
+        names = (short.get(name, name) for name in path.split("/"))
+        parts = [name for name in names if name in marking]
         return next((name for name in parts if name in tests), parts[0] if parts else "")
 
     return [deciding(path) for path in paths] if marking else [""] * len(paths)
 
 
-def split_columns(names: Iterable[str]) -> list[str]:
-    """Returns the columns or fields that may hold each row's split, the likeliest first."""
-    names = list(names)
-    patterns = _COLUMN, _FLAG_COLUMN, _VAGUE_COLUMN
-    return [name for pattern in patterns for name in names if pattern.fullmatch(_letters(name))]
+def folder_marks(paths: Iterable[str]) -> list[str]:
+    """Returns the folder that names each image's split. It is empty unless both kinds occur."""
+    folders = [path.replace("\\", "/").rpartition("/")[0] + "/" for path in paths]
+    root = os.path.commonprefix(folders).rpartition("/")[0]  # noqa: RUF071 (it keeps gs://)
+    found = path_marks([folder[len(root) :] for folder in folders])
+    kinds = set(map(mark, set(found)))
+    return found if "train" in kinds and any(map(is_test, kinds)) else []
 
 
-def column_marks(columns: Mapping[str, Iterable[object]]) -> np.ndarray:
-    """Returns each row's split as text, from the first of the `split_columns` that holds splits.
+def without_title(names: Collection[str]) -> dict[str, str]:
+    """Maps each name to what follows a title that all share, if that title sounds like a split.
 
-    A column with a vague name, such as `set`, must hold nothing else. The array is empty if no
-    column holds splits.
+    The files of a data set called `train_tickets` thus become `train-0.tar` and `test-0.tar`.
     """
-    for name in split_columns(columns):
-        cells = ["" if x is None else str(x).strip()[:_LONGEST_CELL] for x in columns[name]]
-        values = set(cells) - {""}
-        flag = _FLAG_COLUMN.fullmatch(_letters(name))
-        if flag:
-            yes, no = flag[1], "test" if kind(flag[1]) == "train" else "train"
-            meanings = dict.fromkeys(("1", "1.0", "true", "yes"), yes) | {"": ""}
-            return np.array([meanings.get(cell.lower(), no) for cell in cells], str)
-        if values and (_COLUMN.fullmatch(_letters(name)) or all(map(mark, values))):
-            return np.array(cells, str)
-    return np.array([], str)
+    shared = os.path.commonprefix(list(names))  # noqa: RUF071 (they are names, not paths)
+    title = re.sub(r"[^\W_]*$", "", shared)
+    rests = {name: name.removeprefix(title) for name in names}
+    if mark(title) and any(map(mark, rests.values())):
+        return rests
+    return {name: name for name in names}
+
+
+def is_bare(name: str) -> bool:
+    """Whether a name is that of a split and says nothing else, unlike `test_tube`."""
+    return bool(mark(name)) and not _rest(name)
+
+
+def _marked_images(names: Collection[str]) -> set[str]:
+    """Returns names like `train_1.jpg` and `test_1.jpg`, if most of the images are so named."""
+    titles = {name: _DIGITS.sub("", name) for name in names if _DIGITS.search(name)}
+    named = set(among(set(titles.values())))
+    marked = {name for name, title in titles.items() if title in named}
+    has_both = len(set(map(kind, named))) > 1
+    return marked if has_both and 2 * len(marked) > len(names) else set()
 
 
 def _alike(folders: Collection[str]) -> list[str]:
@@ -151,7 +155,3 @@ def _rest(name: str) -> str:
 
 def _spaced(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower()
