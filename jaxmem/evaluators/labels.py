@@ -1,5 +1,6 @@
 """Each source numbers its own classes. This gives an evaluator's data the numbers of another."""
 
+import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmem.data import BadRecord, Example, Source, open_source, parse_pp, records
+from jaxmem.data import (
+    BadRecord,
+    Example,
+    Source,
+    open_for_training,
+    open_source,
+    parse_pp,
+    records,
+)
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Model, Options
 from jaxmem.evaluators.class_matching import match_classes
@@ -28,13 +37,17 @@ class Labelled(NamedTuple):
 def open_labelled(data: Mapping[str, Any], pp: str, config: Mapping[str, Any]) -> Source:
     """Opens `data`. If `pp` uses its "label", that is matched by name to `config.class_names`."""
     source, trained = open_source(data), list(config.get("class_names", ()))
-    if not trained or not _uses_own_label(pp):
+    if not _uses_own_label(pp) or not (trained or config.get("num_classes")):
         return source
     training_data = config["input"]["data"]
     is_training_data = all(data.get(key, "") == training_data[key] for key in ("name", "path"))
     names = _class_names(source)
-    if is_training_data and not names:
+    if is_training_data and not (names and trained):
         return source
+    if not trained and _are_numbers(names):
+        trained = _names_in(training_data)
+    if not trained:
+        return _by_number(source, config["num_classes"], "The training data")
     if is_training_data and len(names) == len(trained) and None in match_classes(names, trained):
         return source  # `class_names` only calls them otherwise.
     return _numbered_as(source, trained, "The training data")
@@ -48,6 +61,10 @@ def open_fit_and_test(
     known = _class_names(fit_source)
     if known and _uses_own_label(fit.pp) and _uses_own_label(test.pp):
         test_source = _numbered_as(test_source, known, "The data to fit to")
+    elif _uses_own_label(fit.pp) and _uses_own_label(test.pp):
+        numbers = getattr(fit_source, "label_numbers", ())
+        count = max(numbers) + 1 if numbers else len(_class_names(test_source))
+        test_source = _by_number(test_source, count, "The data to fit to")
     return _labelled(fit_source, fit, config, mesh), _labelled(test_source, test, config, mesh)
 
 
@@ -67,6 +84,31 @@ def _uses_own_label(pp: str) -> bool:
 
 def _class_names(source: Source) -> list[str]:
     return list(getattr(source, "class_names", ()))
+
+
+def _are_numbers(names: Sequence[str]) -> bool:
+    return bool(names) and all(name.isdecimal() for name in names)
+
+
+def _names_in(data: Mapping[str, Any]) -> list[str]:
+    """A run records no names if its folders have fewer classes than `num_classes`."""
+    if data["path"]:
+        with contextlib.suppress(UserError):  # The training data need not be there any more.
+            return _class_names(open_for_training(data))
+    return []
+
+
+def _by_number(source: Source, count: int, owner: str) -> Source:
+    """Pairs the source with `count` classes that have no names. Its class "10" is the label 10."""
+    names = _class_names(source)
+    if _are_numbers(names) and max(map(int, names)) < count:
+        return _Renumbered(source, dict(enumerate(map(int, names))))
+    if names:
+        logging.getLogger(__name__).warning(
+            "%s does not name its classes, so they are paired by place: %r as 0, and so on.",
+            *(owner, names[0]),
+        )
+    return source
 
 
 def _numbered_as(source: Source, known: list[str], owner: str) -> Source:

@@ -87,7 +87,12 @@ def _fit_head(arrays: names.Arrays, known: list[str], config: ConfigDict, source
     """
     wanted = list(config.class_names)
     head = {name: arrays[name] for name in ("head/kernel", "head/bias") if name in arrays}
-    if not head or not known or not wanted or wanted == known:
+    if not head:
+        return
+    numbers = list(map(str, range(next(iter(head.values())).shape[-1])))
+    if set(wanted or known) == set(numbers):  # A class with no name is called by its number.
+        known, wanted = known or numbers, wanted or numbers
+    if not known or not wanted or wanted == known:
         return
     places = match_classes(wanted, known)
     new = [name for name, place in zip(wanted, places, strict=True) if place is None]

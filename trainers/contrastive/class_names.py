@@ -59,6 +59,8 @@ def _from_list(names: list[str], own: list[str]) -> list[str]:
     if not others:
         rivals = sorted(set(range(len(names))) - set(places.values()))
         return [names[places[i]] for i in range(len(own))] + [names[i] for i in rivals]
+    if not places and set(own) == set(map(str, range(len(names)))):
+        return [names[int(number)] for number in own]  # The folder "10" sorts before "2".
     if moved or len(names) > len(own):
         raise UserError(
             f"class_names lacks the data's {own[others[0]]!r}, and its order or length is not the "

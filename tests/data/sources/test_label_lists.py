@@ -6,9 +6,9 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from source_files import write
 
 from jaxmem.data import open_source
-from jaxmem.errors import UserError
 from jaxmem.evaluators import open_labelled
 
 NAMES = ["rust", "scab"]
@@ -65,9 +65,37 @@ def test_lists_of_objects_are_no_classes(tmp_path):
     assert not open_source(table(tmp_path, [[dict(box=[1, 2])]], "jsonl")).class_names
 
 
-def test_parquets_own_lists_are_refused(tmp_path):
-    with pytest.raises(UserError, match="'label' holds lists"):
-        open_source(table(tmp_path, [NAMES], "parquet"))
+@pytest.mark.parametrize("cells", [[NAMES, ["scab"], []], [[0, 1], [1], []]])
+def test_parquets_own_lists_are_labels(tmp_path, cells):
+    source = open_source(table(tmp_path, cells, "parquet"))
+    assert labels_of(source) == [[0, 1], [1], []]
+    assert source.class_names == (NAMES if cells[0] == NAMES else [])
+
+
+def test_parquets_lists_keep_the_names_that_were_stored_with_them(tmp_path):
+    features = dict(label=dict(feature=dict(names=["scab", "rust", "rot"]), _type="Sequence"))
+    stored = dict(huggingface=json.dumps(dict(info=dict(features=features))))
+    cells = pa.table(dict(image=[b"x", b"y"], label=[[0, 1], [1, 0]]), metadata=stored)
+    pq.write_table(cells, tmp_path / "0.parquet")
+    source = open_source(dict(path=str(tmp_path)))
+    assert source.class_names == ["scab", "rust", "rot"]
+    assert labels_of(source) == [[0, 1], [1, 0]]
+
+
+def test_numbered_folders_are_the_labels_of_a_run_that_has_no_names(tmp_path, caplog):
+    for folder in ("fit", "scored"):
+        write(tmp_path / folder, {f"{number}/x.png": str(number) for number in range(11)})
+    scored, in_sorted_order = dict(path=str(tmp_path / "scored")), [0, 1, 10, *range(2, 10)]
+
+    def labels(training_data, count):
+        config = dict(num_classes=count, input=dict(data=dict(name="") | training_data))
+        return labels_of(open_labelled(scored, "", config))
+
+    assert labels(table(tmp_path, range(11)), 11) == in_sorted_order
+    assert labels(dict(path=str(tmp_path / "fit")), 20) == list(range(11))
+    assert "paired by place" not in caplog.text
+    assert labels(dict(path=str(tmp_path / "gone.tar")), 10) == list(range(11))
+    assert "paired by place" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -87,3 +87,8 @@ def test_a_perfect_model_scores_1_from_the_command_line_and_config_json(tmp_path
     for config in map(plain, (given, runs.read_config(epath.Path(tmp_path)))):
         evaluator = build_evaluator("x", config["evals"]["x"], config, make_mesh(1))
         assert evaluator(Model(predict, 0, None)) == {"z/0shot/x_accuracy": 1}
+
+
+def test_a_list_names_numbered_folders_by_their_numbers():
+    folders = sorted(map(str, range(11)))
+    assert "".join(by_label(list("abcdefghijk"), folders)) == "abkcdefghij"
