@@ -136,7 +136,7 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
 
 def _distinct(column: str, file: File) -> list[Any]:
     with _opened(file) as parquet:
-        found = []
+        found: list[Any] = []
         for cells in parquet.read([column]).columns:
             if parquet_columns.is_list(cells.type):  # Lists are read as text, as in any table.
                 found += set(map(columns.text_of, cells.to_pylist()))

@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from ml_collections import ConfigDict
-
 from jaxmem.trainers.classify.model_init import _fit_head
+from ml_collections import ConfigDict
 
 FOLDERS = sorted(map(str, range(11)))
 
