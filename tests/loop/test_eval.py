@@ -73,7 +73,7 @@ def test_an_evaluator_that_cannot_fit_is_refused_unless_forced(run, monkeypatch,
 
 def test_a_loss_is_planned_for_the_examples_that_there_are(run, monkeypatch, capsys):
     workdir, _, evals = run
-    monkeypatch.setattr(memory, "capacity_of", lambda _: 2**26)
-    loss = dict(type="loss", data=evals["evals"]["x"]["data"], batch_size=30_000)
+    monkeypatch.setattr(memory, "capacity_of", lambda _: 2**23)
+    loss = dict(type="loss", data=evals["evals"]["x"]["data"], batch_size=300_000)
     evaluate({"evals": dict(val=loss)}, "--workdir", workdir)
     assert json.loads(capsys.readouterr().out)["val/loss"] > 0
