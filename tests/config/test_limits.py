@@ -133,6 +133,7 @@ def test_an_evaluators_batch():
         check_evaluator("x", options, ["image", "text"])
 
 
+@pytest.mark.slow
 def test_a_plan_may_have_a_batch_of_many_millions(capsys):
     with pytest.raises(UserError, match="below 100,000,000"):
         plan.main(["--config", TOY, "--target=cpu:2", "--per_device_batch=50000000"])
@@ -160,6 +161,7 @@ def test_a_batch_that_cannot_be_held_is_refused_before_the_data_is_opened(tmp_pa
         training.train(tiny_config(keys), jax.devices()[:1], str(tmp_path))
 
 
+@pytest.mark.slow
 def test_a_large_batch_is_not_loaded_before_the_compile_refuses_it(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "capacity_of", lambda _: 2**20)
     monkeypatch.delattr(inputs, "train_batches")

@@ -56,6 +56,7 @@ def drifting():
     return lambda image, rng: np.full_like(image, next(_CALLS) % 251)
 
 
+@pytest.mark.slow
 def test_data_that_differs_in_the_second_pass_stops_the_run(tmp_path):
     pp = tiny_config().input.pp.replace("decode|", "decode|drifting|")
     with pytest.raises(RunFailed, match="batch of step 1 again gave other examples"):

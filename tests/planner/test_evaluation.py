@@ -103,6 +103,7 @@ def test_the_largest_batch_is_that_of_the_evaluator(start):
     assert 97 <= max(size for size, row in rows.items() if row.fits) <= 100
 
 
+@pytest.mark.slow
 def test_training_stops_before_an_evaluator_that_cannot_fit(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "capacity_of", lambda _: 12 * MIB)
     loss = 'dict(type="loss", data=dict(split="test[:4]"), batch_size=30_000)'

@@ -95,6 +95,7 @@ def search():
     return run
 
 
+@pytest.mark.slow
 @settings(max_examples=30, phases=[Phase.generate])
 @given(
     budget=st.floats(4.5, 7.2).map(lambda x: int(10**x)),
@@ -229,6 +230,7 @@ def small_devices(monkeypatch):
     return [f"--config={TOY}", "--config.input.batch_size=512", "--config.total_steps=2"]
 
 
+@pytest.mark.slow
 def test_the_printed_command_trains(small_devices, tmp_path, capsys):
     assert plan.main([*small_devices, "--target=cpu:1", "--fit"]) == 0
     out = capsys.readouterr().out
@@ -239,6 +241,7 @@ def test_the_printed_command_trains(small_devices, tmp_path, capsys):
     assert len(read_metrics(tmp_path)) == 2
 
 
+@pytest.mark.slow
 def test_plan_and_train_say_what_to_change(small_devices, tmp_path, capsys, monkeypatch):
     with pytest.raises(UserError, match="To make it fit") as refusal:
         train.main([*small_devices, "--fake_devices=1", f"--workdir={tmp_path}"])
@@ -253,6 +256,7 @@ def test_plan_and_train_say_what_to_change(small_devices, tmp_path, capsys, monk
     assert train.main([*small_devices, *advice, "--fake_devices=1", f"--workdir={tmp_path}"]) == 0
 
 
+@pytest.mark.slow
 def test_train_fits_itself_and_resumes_on_larger_devices(
     small_devices, tmp_path, monkeypatch, caplog
 ):

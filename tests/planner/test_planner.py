@@ -67,6 +67,7 @@ def test_every_trainer_has_a_small_config():
     assert {path.parent.name for path in ROOT.glob("trainers/*/trainer.py")} == set(SMALL_CONFIGS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", SMALL_CONFIGS)
 def test_the_planned_program_is_the_trained_program(trainer, tmp_path, monkeypatch):
     programs = []
@@ -259,6 +260,7 @@ def test_the_search_finds_the_limit(fixed, largest, start, plateau):
     assert 0.97 * largest <= max(size for size, row in rows.items() if row.fits) <= largest
 
 
+@pytest.mark.slow
 def test_max_batch_is_confirmed_by_the_compiler(tmp_path, monkeypatch):
     monkeypatch.setattr(targets, "capacity_of", lambda _: 4 * MIB)
     rows = rows_of(tmp_path, TOY, "--target=cpu:2", "--max_batch")
@@ -276,6 +278,7 @@ def test_max_batch_exits_1_when_nothing_fits(tmp_path, monkeypatch):
     assert not any(row["answer"] or row["fits"] for row in rows)
 
 
+@pytest.mark.slow
 def test_training_stops_if_the_step_cannot_fit(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "capacity_of", lambda _: 16)
     argv = [f"--config={TOY}", f"--workdir={tmp_path}", "--config.lr=0.5", "--fake_devices=2"]

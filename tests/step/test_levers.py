@@ -94,7 +94,8 @@ def test_gradients_and_updates_equal_the_plain_steps(memory, devices, kind):
         assert_trees_close(got, expected, 1e-4)
 
 
-@pytest.mark.parametrize("remat", [slow("none"), "attention"])
+@pytest.mark.slow
+@pytest.mark.parametrize("remat", ["none", "attention"])
 def test_a_gpus_unrolled_layers_give_the_plain_steps_result(remat):
     step = step_with(dict(remat=remat), 1)
     step.chip = Chip("gpu", (9, 0))
@@ -120,6 +121,7 @@ def plain_adam(lr, steps):
         yield metrics["training_loss"], gradients, moments[0], params
 
 
+@pytest.mark.slow
 def test_adam_at_its_default_epsilon_differs_only_where_the_gradient_is_rounding_noise():
     """Adam's update hides a gradient's scale, and so would clipping. The moments show it."""
     lr = 1e-3
@@ -182,6 +184,7 @@ def test_fsdp_gathers_one_layer_at_a_time():
     assert max(size for size, _ in gathers) == 32 * 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remat", ["none", "dots", "full"])
 def test_the_program_does_not_lengthen_with_depth(remat):
     def operations(depth):

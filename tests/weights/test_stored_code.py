@@ -69,6 +69,7 @@ def test_what_needs_the_trainer_is_refused_and_names_the_argument(download, tmp_
     assert not (download / "ran").exists()
 
 
+@pytest.mark.slow
 def test_evaluating_or_resuming_runs_only_the_trainer_of_the_users_config(download):
     pairs = dict(type="retrieval", data=dict(split="test[:4]"), pp="decode|value_range(-1,1)")
     assert evaluate(own_config(evals=dict(x=pairs)), jax.devices()[:1], str(download))["step"] == 2

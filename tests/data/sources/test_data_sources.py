@@ -48,6 +48,7 @@ def strips(prepared, split):
     return open_source(dict(name="digit_strips", split=split, data_dir=prepared[0]))
 
 
+@pytest.mark.slow
 def test_two_processes_prepare_quietly_at_once(prepared):
     folder, printed = prepared
     assert printed == ["30000\n"] * 2

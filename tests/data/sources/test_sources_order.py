@@ -48,6 +48,7 @@ def test_the_order_is_that_of_the_first_release(tmp_path):
     assert {name: [*map(x.record_at, POSITIONS)] for name, x in streams.items()} == RELEASED
 
 
+@pytest.mark.slow
 def test_a_released_workdir_resumes_on_the_examples_that_it_would_have_seen(tmp_path, monkeypatch):
     """With 64 shards or more, a new run has another order, and trusts sizes.json."""
     picture = encode_png(np.zeros((8, 24, 3)))

@@ -127,6 +127,7 @@ def test_a_files_keys_are_overridden_under_their_own_names(folder):
     assert config.evals.real.data.data_dir == "here"
 
 
+@pytest.mark.slow
 def test_pretraining_trains_and_evaluates(folder):
     keys = {"total_steps": 2, "fake_devices": 1, "evals.val.data.split": "validation"}
     config = load_config(f"{folder}/pretraining.py:variant=mu/16", keys)
@@ -138,6 +139,7 @@ def test_pretraining_trains_and_evaluates(folder):
     assert "tensorflow" not in sys.modules
 
 
+@pytest.mark.slow
 def test_transfer_starts_from_a_npz(folder):
     small = {"model.variant": "mu/32", "fake_devices": 2}
     upstream = small | {"num_classes": 9, "input.pp": "decode|resize(32)"}

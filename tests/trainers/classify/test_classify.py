@@ -89,6 +89,7 @@ def test_logits(pool, posemb, rep_size):
     assert len(variables.params["head"]["kernel"]) == (5 if rep_size == 5 else 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "more", "devices"),
     [
@@ -196,6 +197,7 @@ FOLDER = {"input.pp": "decode|value_range(-1,1)", "model.res": 4, "model.patch_s
 FOLDER |= dict(num_classes=None, class_names=(), total_steps=30, fake_devices=2, mixup={"p": 0})
 
 
+@pytest.mark.slow
 def test_the_classes_follow_a_folder_and_are_matched_by_name(tmp_path):
     colours = ["blue", "green", "red"]
     write(tmp_path, {f"train/{x}/{i}.png": flat(x) for x in colours for i in range(3)})

@@ -84,7 +84,8 @@ def test_an_image_that_is_stored_under_another_name():
         step.trainer.extend_example(PAIRS[0], {})
 
 
-@pytest.mark.parametrize("kind", ["sigmoid", pytest.param("softmax", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["sigmoid", "softmax"])
 def test_the_step_with_microbatches_matches_the_dense_reference(kind):
     step = make_step(IGNORE | {"loss.kind": kind, "memory.microbatch": 2}, devices=4)
     [batch], variables = batches(step, PAIRS), random_variables(step)

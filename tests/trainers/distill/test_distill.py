@@ -38,6 +38,7 @@ def count(tree):
     return sum(x.size for x in jax.tree.leaves(tree))
 
 
+@pytest.mark.slow
 def test_stable_diffusions_parameter_counts():
     step = Step(load_config("configs/distill_sd14.py"), jax.devices()[:1])
     variables = step.state.variables

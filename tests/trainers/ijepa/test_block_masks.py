@@ -12,6 +12,7 @@ def steps(masks, count):
     return [masks.sample(0, step, GROUP) for step in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "context"), [((0.85, 1.0), 68.6), ((0.7, 0.8), 45.7)])
 def test_lengths_are_the_originals(scale, context):
     drawn = steps(BlockMasks((16, 16), enc_mask_scale=scale), 2000)

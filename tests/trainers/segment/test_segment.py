@@ -118,6 +118,7 @@ def test_only_ignored_pixels_give_zero_loss_and_gradient():
     assert not any(x.any() for x in out.params.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("norm", "each"), [("sync", 2), ("flax_sync", 2), ("local", 0)])
 def test_remat_dots_repeats_no_convolution_and_no_collective(norm, each):
     def counts(remat, norm):
