@@ -73,10 +73,17 @@ def attention(implementation: str, shape: tuple[int, ...], dtype: str, **options
 
 def bare_steps(step: Step, count: int = 1) -> Run:
     """Returns `count` compiled steps on one batch that is on the devices already."""
-    program, state, rng = step.trace().lower().compile(), step.init(), np.random.default_rng(0)
-    rows = {name: rng.integers(10, size=x.shape).astype(x.dtype) for name, x in step.batch.items()}
+    program, state, rng = (
+        step.single.trace().lower().compile(),
+        step.initializer.state(),
+        np.random.default_rng(0),
+    )
+    rows = {
+        name: rng.integers(10, size=x.shape).astype(x.dtype)
+        for name, x in step.batches.whole.items()
+    }
     batch, controls = (
-        step.put(rows),
+        step.batches.put(rows),
         step.controls(0, 1, np.full(step.optimizer.rate_count, 0.1, np.float32)),
     )
 

@@ -68,7 +68,9 @@ def main() -> int:
         config, local = load_config("configs/ijepa_small.py", overrides), devices.start(1)
         step = Step(config, local)
         print(
-            "At initialisation:", Evaluation(step, None).run(step.init_variables(), 0), flush=True
+            "At initialisation:",
+            Evaluation(step, None).run(step.initializer.variables(), 0),
+            flush=True,
         )
         print(training.train(config, local, f"{folder}/run"), flush=True)
         lines = Path(folder, "run", "metrics.jsonl").read_text().splitlines()

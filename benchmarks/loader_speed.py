@@ -70,7 +70,7 @@ def our_batches(paths: list[str], workers: int, stack: contextlib.ExitStack) -> 
         seed=0,
         batch_size=BATCH,
         start_step=0,
-        turns=[range(BATCH)],
+        pieces=[range(BATCH)],
         options={"workers": workers},
     )
     return (batch["image"] for batch in stack.enter_context(batches))

@@ -31,6 +31,11 @@ def unflatten(flat: Mapping[str, Any]) -> Tree:
     return tree
 
 
+def replace(tree: Tree, leaves: Mapping[str, Any]) -> Tree:
+    """Returns `tree` with the leaves of these joined names replaced."""
+    return unflatten({**flatten(tree), **leaves})
+
+
 def describe_mismatch(found: dict[str, Any], wanted: dict[str, Any]) -> str:
     """Lists the names and shapes that differ between two flat dicts of arrays, if any do."""
 

@@ -108,11 +108,14 @@ def train_steps(step, count=1, state=None):
     run = step.runner({name: compile_traced(x.traced, step.mesh)[0] for name, x in programs})
     state = state or step.chunks.split(random_state(step))
     for index in range(count):
-        batch, turns = random_batch(step, index), list(step.turns)[: step.turns.passes]
+        batch, turns = (
+            random_batch(step, index),
+            list(step.batches.pieces)[: step.batches.pieces.passes],
+        )
         if extend := step.trainer.extend_batch:
             batch |= extend(0, index, np.arange(step.config.input.batch_size))
         pieces = [{name: x[rows] for name, x in batch.items()} for rows in turns]
-        state, metrics = run(state, step.send(pieces), controls(step, index))
+        state, metrics = run(state, step.batches.send(pieces), controls(step, index))
     return jax.device_get((step.chunks.joined(state), metrics))
 
 
@@ -121,7 +124,7 @@ def random_batch(step, seed=0):
     rng = np.random.default_rng(seed)
     return {
         name: rng.integers(256 if x.dtype == np.uint8 else 10, size=x.shape).astype(x.dtype)
-        for name, x in sorted(step.batch.items())
+        for name, x in sorted(step.batches.whole.items())
     }
 
 

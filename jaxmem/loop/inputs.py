@@ -55,15 +55,15 @@ class Inputs:
         config, self._step, self._source = step.config, step, source
         self._tally = Tally(len(source), config.input.max_skipped)
         self._loader = stack.enter_context(contextlib.ExitStack())
-        self._turns = step.turns
-        # Bad data shows now, before the compile: first in one example, then in a whole turn.
-        row = self._turns.own[0] * step.differentiator.size
+        self._pieces = step.batches.pieces
+        # Bad data shows now, before the compile: first in one example, then in a whole piece.
+        row = self._pieces.own[0] * step.differentiator.size
         position = start * (batch_size := config.input.batch_size) + row
         self._stream = Stream(source, step.pipeline, config.seed, batch_size)
         example = self._stream.load([position])
         self._check_shapes(self._extended(example.arrays, start, [row]))
         self._index, self._host = start, self._load(start)
-        if self._turns.size <= _LOADED_BEFORE_COMPILING:
+        if self._pieces.size <= _LOADED_BEFORE_COMPILING:
             # `iter` lets go of the batch once it is used.
             self._host = itertools.chain(iter([next(self._host)]), self._host)
         self._in_flight: collections.deque[Any] = collections.deque()
@@ -80,28 +80,30 @@ class Inputs:
                 seed=config.seed,
                 batch_size=config.input.batch_size,
                 start_step=start,
-                turns=self._turns,
+                pieces=self._pieces,
                 options=plain(config.input),
                 tally=self._tally,
-                ahead=self._turns.passes if step.scheduled and not step.rereads else 0,
+                ahead=self._pieces.passes
+                if step.batches.in_pieces and not step.batches.rereads
+                else 0,
             )
         )
-        yield from map(self._complete, itertools.count(start * len(self._turns)), loaded)
+        yield from map(self._complete, itertools.count(start * len(self._pieces)), loaded)
 
     def _complete(self, number: int, batch: Batch) -> Batch:
-        index, turn = divmod(number, len(self._turns))
-        batch = self._extended(batch, index, self._turns[turn])
+        index, piece = divmod(number, len(self._pieces))
+        batch = self._extended(batch, index, self._pieces[piece])
         self._check_shapes(batch)
         if check := self._step.trainer.check_batch:
             check(batch)
-        return {name: batch[name] for name in self._step.batch}
+        return {name: batch[name] for name in self._step.batches.whole}
 
     def _extended(self, batch: Batch, index: int, rows: list[int]) -> Batch:
         extend = self._step.trainer.extend_batch
         return batch | extend(self._step.config.seed, index, np.array(rows)) if extend else batch
 
     def _check_shapes(self, batch: Batch) -> None:
-        for name, wanted in self._step.batch.items():
+        for name, wanted in self._step.batches.whole.items():
             if name not in batch:
                 raise UserError(
                     f"input.pp gives {', '.join(batch) or 'no arrays'}, "
@@ -122,17 +124,17 @@ class Inputs:
         value is read back.
         """
         self._began = self._began or time.perf_counter()
-        turns: Iterable[Batch]
-        if self._step.rereads:
-            turns = self._reread(self._index)
+        pieces: Iterable[Batch]
+        if self._step.batches.rereads:
+            pieces = self._reread(self._index)
         else:
-            turns = [self._turn() for _ in range(self._turns.passes)]
+            pieces = [self._piece() for _ in range(self._pieces.passes)]
         self._index += 1
         while len(self._in_flight) > self._step.config.prefetch_to_device:
             jax.block_until_ready(self._in_flight.popleft())
-        return self._step.send(turns)
+        return self._step.batches.send(pieces)
 
-    def _turn(self) -> Batch:
+    def _piece(self) -> Batch:
         began = time.perf_counter()
         rows = next(self._host)
         self.seconds_waited += time.perf_counter() - began
@@ -145,13 +147,13 @@ class Inputs:
         def one_pass() -> Iterator[Batch]:
             done = next(passes)
             self._tally.repeating = done > 0
-            if done and not done % self._turns.reads:  # A float16 step is being repeated.
+            if done and not done % self._pieces.reads:  # A float16 step is being repeated.
                 self._loader.close()
                 self._host = self._load(index)
-            for turn in range(self._turns.passes):
-                rows = self._turn()
+            for piece in range(self._pieces.passes):
+                rows = self._piece()
                 sums = [zlib.crc32(np.ascontiguousarray(x).data) for x in rows.values()]
-                if checksums.setdefault(turn, sums) != sums:
+                if checksums.setdefault(piece, sums) != sums:
                     raise RunFailed(
                         f"Reading the batch of step {index + 1} again gave other examples. The "
                         "data has changed, or an op of input.pp is random without its `rng`. "
@@ -177,9 +179,9 @@ class Inputs:
         return {"input/seconds_waited": self.seconds_waited, "input/skipped": self._tally.skipped}
 
     def _advice(self) -> str:
-        config, image = self._step.config, self._step.batch.get("image")
+        config, image = self._step.config, self._step.batches.whole.get("image")
         first = (self._index - 1) * config.input.batch_size
-        sample = [self._stream.record_at(first + row) for row in self._turns[0][:5]]
+        sample = [self._stream.record_at(first + row) for row in self._pieces[0][:5]]
         sides = image.shape[1:3] if image is not None and image.ndim == 4 else ()
         if (workers := config.input.workers) < 0:
             workers = len(multiprocessing.active_children())

@@ -49,11 +49,11 @@ def evaluate(
         raise UserError("There are no weights to evaluate. Give --workdir, or set model_init.")
     step = _step(with_data(config), devices)
     evaluation = Evaluation(step, None, config.input.batch_size)
-    variables = step.pretrained()
+    variables = step.initializer.pretrained()
     leaks.refuse(config, leaks.behind_model_init(config))
     if not force:
         memory.check_evaluators(step)
-    return {"step": 0, **evaluation.run(step.init_variables(variables), 0)}
+    return {"step": 0, **evaluation.run(step.initializer.variables(variables), 0)}
 
 
 def _of_checkpoint(
@@ -79,9 +79,9 @@ def _of_checkpoint(
 
     averaged = evaluation.on_ema
     others = [name for name, x in config.evals.items() if x is not None and name not in averaged]
-    metrics = evaluation.run(step.init_variables(variables), done, others)
+    metrics = evaluation.run(step.initializer.variables(variables), done, others)
     if averaged:
-        variables = step.init_variables(read_variables(workdir, done, averaged=True)[1])
+        variables = step.initializer.variables(read_variables(workdir, done, averaged=True)[1])
         # These parameters are their own averages.
         metrics |= evaluation.run(variables, done, averaged, trees.flatten(variables.params))
     return {"step": done, **metrics}

@@ -11,7 +11,10 @@ def check(step: Step, force: bool) -> None:
     """Refuses inputs that a device cannot hold, and a host that is too small."""
     local, batch = step.mesh.local_devices, step.config.input.batch_size
     streamed = "inputs" in step.offloaded
-    share, capacity = device_bytes(step.piece if streamed else step.batch), capacity_of(local)
+    share, capacity = (
+        device_bytes(step.batches.piece if streamed else step.batches.whole),
+        capacity_of(local),
+    )
     remedy = (
         "Lower input.batch_size or model.image.res, or set memory.offload=inputs and a small "
         "memory.microbatch."

@@ -145,7 +145,7 @@ class _Run:
             resuming.check_config(self.workdir, config, before, self.data, change_config)
             is_copy = before == self.data
             self.earlier_data = leaks.trained_on(self.workdir, self.start, config, is_copy)
-        self.pretrained = None if self.start else self.step.pretrained()
+        self.pretrained = None if self.start else self.step.initializer.pretrained()
         self.loading = stack.enter_context(contextlib.ExitStack())
         self.inputs = Inputs(self.step, self.source, self.start, self.loading)
         self.evaluation = Evaluation(self.step, self.workdir)
@@ -168,7 +168,7 @@ class _Run:
                 self.loading.close()
                 self.start, self.inputs = start, Inputs(self.step, self.source, start, self.loading)
         else:
-            self.state, self.pretrained = self.step.init(self.pretrained), None
+            self.state, self.pretrained = self.step.initializer.state(self.pretrained), None
         self._check_best()
         self.token = ""
         if self.start >= self.total:

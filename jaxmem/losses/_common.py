@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxmem.errors import UserError, unknown
-from jaxmem.losses._sweep import LOWEST, Layout, Total, vary, varying_axes
+from jaxmem.losses._sweep import LOWEST, Partition, Total, vary, varying_axes
 from jaxmem.losses._tiles import Arrays, Pairs
 
 Result = Float[Array, ""] | tuple[Float[Array, ""], dict[str, Float[Array, ""]]]
@@ -28,8 +28,11 @@ def prepare(
     collective: str,
     backward: str,
     tile: int | None,
-) -> tuple[Layout, Arrays, Arrays]:
-    """Checks the arguments, and returns the ids and the other arrays, all varying alike."""
+) -> tuple[Partition, Arrays, Arrays]:
+    """Checks the arguments, and returns the partition, the ids and the other arrays.
+
+    All arrays are marked as varying over the same mesh axes, as loops need under `check_vma`.
+    """
     if collective not in _COLLECTIVES:
         raise unknown("collective", collective, _COLLECTIVES)
     if backward not in ("fused", "autodiff"):
@@ -47,14 +50,16 @@ def prepare(
         if jnp.size(value) != 1:
             raise UserError(f"{name} must be one number, but its shape is {jnp.shape(value)}.")
         arrays.append(jnp.asarray(value, jnp.float32).reshape(()))
-    given = () if ids is None else ids if isinstance(ids, tuple) else (ids,)
-    words = [_words(x, len(zimg)) for x in given]
+    if not isinstance(ids, tuple):
+        ids = () if ids is None else (ids,)
+    words = [_words(x, len(zimg)) for x in ids]
     place = [] if axis_name is None else [lax.axis_index(axis_name)]
     varied = functools.partial(vary, axes=varying_axes(*arrays, *words, *place))
-    return Layout(axis_name, collective, tile), (*map(varied, words),), (*map(varied, arrays),)
+    return Partition(axis_name, collective, tile), (*map(varied, words),), (*map(varied, arrays),)
 
 
-def _words(ids: Any, examples: int) -> jax.Array:
+def _words(ids: ArrayLike, examples: int) -> jax.Array:
+    """Returns the ids as a matrix, with a row of integers for each example."""
     ids = jnp.asarray(ids)
     if ids.shape[:1] != (examples,) or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise UserError(
@@ -108,25 +113,27 @@ def add_stats(blocks: Sequence[Arrays], ids: Arrays) -> Arrays:
     return tuple(functools.reduce(total.add, x) for total, x in shares)
 
 
-def unrolled_blocks(y: jax.Array, ids: Arrays, layout: Layout) -> Iterator[tuple[jax.Array, Pairs]]:
+def unrolled_blocks(
+    y: jax.Array, ids: Arrays, partition: Partition
+) -> Iterator[tuple[jax.Array, Pairs]]:
     """Yields each device's block as the textbook loops do, for autodiff to see through."""
-    n, axis, columns = len(y), layout.axis_name, (y, *ids)
+    n, axis, columns = len(y), partition.axis_name, (y, *ids)
 
     def pairs(block: Arrays, offset: Any) -> tuple[jax.Array, Pairs]:
         match = jnp.arange(n)[:, None] + offset == jnp.arange(len(block[0]))
         return block[0], Pairs(match).without_duplicates(ids, block[1:])
 
-    if layout.devices == 1:
+    if partition.devices == 1:
         yield pairs(columns, 0)
-    elif layout.collective == "all_gather":
+    elif partition.collective == "all_gather":
         yield pairs(lax.all_gather(columns, axis, tiled=True), lax.axis_index(axis) * n)
-    elif layout.collective == "psum":
-        for owner in range(layout.devices):
-            block = tuple(layout.broadcast(x, owner) for x in columns)
+    elif partition.collective == "psum":
+        for owner in range(partition.devices):
+            block = tuple(partition.broadcast(x, owner) for x in columns)
             yield pairs(block, (lax.axis_index(axis) - owner) * n)
     else:
-        for hop in range(layout.devices):
-            columns = layout.shift(columns) if hop else columns
+        for hop in range(partition.devices):
+            columns = partition.shift(columns) if hop else columns
             yield pairs(columns, hop * n)
 
 
@@ -137,7 +144,7 @@ def conclude(
     y: jax.Array,
     t: jax.Array,
     b: jax.Array | float,
-    layout: Layout,
+    partition: Partition,
 ) -> Result:
     """Averages one device's summed loss over the global batch, and any `row_stats` too.
 
@@ -146,12 +153,13 @@ def conclude(
     """
 
     def mean(tree: Any) -> Any:
-        return tree if layout.axis_name is None else lax.pmean(tree, layout.axis_name)
+        return tree if partition.axis_name is None else lax.pmean(tree, partition.axis_name)
 
     loss = mean(local / len(x))
     if not stats:
         return loss
-    x, y, t, b, (rivals, *negatives) = lax.stop_gradient((x, y, t, b, stats))
+    x, y, t, b, stats = lax.stop_gradient((x, y, t, b, stats))
+    rivals, *negatives = stats
     own = matching_cosines(x, y)
     positive, accuracy, x_mean, y_mean = mean(
         (
@@ -161,7 +169,8 @@ def conclude(
             y.mean(axis=0, dtype=jnp.float32),
         )
     )
-    n, more = len(x) * layout.devices, {}
+    n = len(x) * partition.devices
+    more = {}
     if negatives:
         total, count = mean([z.mean() for z in negatives])
         negative = total / jnp.where(count > 0, count, 1)

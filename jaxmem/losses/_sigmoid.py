@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
 from jaxmem.losses import _common
-from jaxmem.losses._sweep import Layout, Total, sweep
+from jaxmem.losses._sweep import Partition, Total, sweep
 from jaxmem.losses._tiles import Arrays, Pairs
 
 
@@ -47,16 +47,17 @@ def sigmoid_loss(
             `accuracy` the share of images whose own text scores strictly highest.
     """
     scalars = {"temperature": temperature, "bias": bias}
-    layout, ids, args = _common.prepare(
+    partition, ids, args = _common.prepare(
         zimg, ztxt, scalars, ids, axis_name, collective, backward, tile
     )
-    local, stats = (_fused if backward == "fused" else _autodiff)(layout, with_stats, ids, *args)
+    summed_loss = _fused if backward == "fused" else _autodiff
+    local, stats = summed_loss(partition, with_stats, ids, *args)
     x, y, t, b = args
-    return _common.conclude(local, stats, x, y, t, b, layout)
+    return _common.conclude(local, stats, x, y, t, b, partition)
 
 
 def _autodiff(
-    layout: Layout,
+    partition: Partition,
     with_stats: bool,
     ids: Arrays,
     x: jax.Array,
@@ -65,7 +66,7 @@ def _autodiff(
     b: jax.Array,
 ) -> tuple[Any, Any]:
     loss, stats = jnp.float32(0), []
-    for block, pairs in _common.unrolled_blocks(y, ids, layout):
+    for block, pairs in _common.unrolled_blocks(y, ids, partition):
         cosine = _common.cosines(x, block)
         scores = jax.nn.log_sigmoid(jnp.where(pairs.match, 1, -1) * (t * cosine + b))
         loss -= pairs.counted(scores, 0.0).sum()
@@ -75,12 +76,12 @@ def _autodiff(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _fused(layout: Layout, with_stats: bool, *args: Any) -> tuple[Any, Any]:
-    return _forward(layout, with_stats, *args)[0]
+def _fused(partition: Partition, with_stats: bool, *args: Any) -> tuple[Any, Any]:
+    return _forward(partition, with_stats, *args)[0]
 
 
 def _forward(
-    layout: Layout,
+    partition: Partition,
     with_stats: bool,
     ids: Arrays,
     x: jax.Array,
@@ -88,10 +89,13 @@ def _forward(
     t: jax.Array,
     b: jax.Array,
 ) -> tuple[Any, Arrays]:
+    """Returns this device's summed loss and statistics, and the gradients of x, y, t and b."""
+
     def visit(rows: Arrays, columns: Arrays, pairs: Pairs) -> tuple[Arrays, jax.Array]:
         cosine = _common.cosines(*rows, *columns)
         sign = jnp.where(pairs.match, 1.0, -1.0)
         margin = sign * (t * cosine + b)
+        # One exponential gives both −log σ(margin) and its gradient, and cannot overflow.
         small = jnp.exp(-jnp.abs(margin))
         loss = pairs.counted(jnp.log1p(small) - jnp.minimum(margin, 0), 0.0)
         g = pairs.counted(-sign * jnp.where(margin > 0, small, 1.0) / (1 + small), 0.0)
@@ -101,14 +105,16 @@ def _forward(
 
     gradient = Total(x.shape[1:], dtype=x.dtype)
     totals = (Total(), Total(), gradient, *(_common.stat_totals(ids) if with_stats else ()))
-    (loss, db, dx, *stats), dy = sweep(visit, (x,), (y,), totals, gradient, ids, layout)
+    (loss, db, dx, *stats), dy = sweep(visit, (x,), (y,), totals, gradient, ids, partition)
     dt = jnp.sum(dx * x)
     gradients = (t * dx).astype(x.dtype), (t * dy).astype(y.dtype), dt, db.sum()
     return (loss.sum(), tuple(stats)), gradients
 
 
-def _backward(layout: Layout, with_stats: bool, gradients: Arrays, cotangents: Any) -> Any:
-    return None, *((g * cotangents[0]).astype(g.dtype) for g in gradients)
+def _backward(partition: Partition, with_stats: bool, gradients: Arrays, cotangents: Any) -> Any:
+    """Only scales what `_forward` has computed. The ids have no gradient."""
+    of_loss, _ = cotangents
+    return None, *((g * of_loss).astype(g.dtype) for g in gradients)
 
 
 _fused.defvjp(_forward, _backward)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
 from jaxmem.losses import _common
-from jaxmem.losses._sweep import LOWEST, Layout, Total, sweep
+from jaxmem.losses._sweep import LOWEST, Partition, Total, sweep
 from jaxmem.losses._tiles import Arrays, Pairs
 
 _NORMALISER = Total(add=jnp.logaddexp)
@@ -32,20 +32,21 @@ def softmax_loss(
     copies of the local embeddings and one tile. The arguments are those of `sigmoid_loss`.
     """
     scalars = {"temperature": temperature}
-    layout, ids, args = _common.prepare(
+    partition, ids, args = _common.prepare(
         zimg, ztxt, scalars, ids, axis_name, collective, backward, tile
     )
-    local, stats = (_fused if backward == "fused" else _autodiff)(layout, with_stats, ids, *args)
+    summed_loss = _fused if backward == "fused" else _autodiff
+    local, stats = summed_loss(partition, with_stats, ids, *args)
     x, y, t = args
-    return _common.conclude(local, stats, x, y, t, 0.0, layout)
+    return _common.conclude(local, stats, x, y, t, 0.0, partition)
 
 
 def _autodiff(
-    layout: Layout, with_stats: bool, ids: Arrays, x: jax.Array, y: jax.Array, t: jax.Array
+    partition: Partition, with_stats: bool, ids: Arrays, x: jax.Array, y: jax.Array, t: jax.Array
 ) -> tuple[Any, Any]:
     def direction(queries: jax.Array, keys: jax.Array) -> tuple[jax.Array, Arrays]:
         normalisers, stats, own = [], [], jnp.float32(0)
-        for block, pairs in _common.unrolled_blocks(keys, ids, layout):
+        for block, pairs in _common.unrolled_blocks(keys, ids, partition):
             cosine = _common.cosines(queries, block)
             normalisers.append(jax.nn.logsumexp(pairs.counted(t * cosine, LOWEST), axis=1))
             own += jnp.where(pairs.match, t * cosine, 0).sum(axis=1)
@@ -58,12 +59,12 @@ def _autodiff(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _fused(layout: Layout, with_stats: bool, *args: Any) -> tuple[Any, Any]:
-    return _forward(layout, with_stats, *args)[0]
+def _fused(partition: Partition, with_stats: bool, *args: Any) -> tuple[Any, Any]:
+    return _forward(partition, with_stats, *args)[0]
 
 
 def _forward(
-    layout: Layout, with_stats: bool, ids: Arrays, x: jax.Array, y: jax.Array, t: jax.Array
+    partition: Partition, with_stats: bool, ids: Arrays, x: jax.Array, y: jax.Array, t: jax.Array
 ) -> tuple[Any, Any]:
     """Keeps each pair's own logit out of the sweeps.
 
@@ -78,13 +79,14 @@ def _forward(
         return (_logsumexp(logits, 1), *stats), _logsumexp(logits, 0)
 
     totals = (_NORMALISER, *(_common.stat_totals(ids) if with_stats else ()))
-    (by_row, *stats), by_column = sweep(visit, (x,), (y,), totals, _NORMALISER, ids, layout)
+    (by_row, *stats), by_column = sweep(visit, (x,), (y,), totals, _NORMALISER, ids, partition)
     own = t * _common.matching_cosines(x, y)
     loss = jax.nn.softplus(by_row - own) + jax.nn.softplus(by_column - own)
     return (loss.sum() / 2, tuple(stats)), (ids, x, y, t, own, by_row, by_column)
 
 
-def _backward(layout: Layout, with_stats: bool, saved: Any, cotangents: Any) -> Any:
+def _backward(partition: Partition, with_stats: bool, saved: Any, cotangents: Any) -> Any:
+    """Rebuilds each tile. A wrong pair's gradient is the sum of its two probabilities."""
     ids, x, y, t, own, by_row, by_column = saved
     missed = jax.nn.sigmoid(by_row - own) + jax.nn.sigmoid(by_column - own)
 
@@ -98,8 +100,9 @@ def _backward(layout: Layout, with_stats: bool, saved: Any, cotangents: Any) -> 
 
     rows, columns = (x, jnp.logaddexp(by_row, own), missed), (y, jnp.logaddexp(by_column, own))
     gradient = Total(x.shape[1:], dtype=x.dtype)
-    (dx,), dy = sweep(visit, rows, columns, (gradient,), gradient, ids, layout)
-    scale = cotangents[0] / 2
+    (dx,), dy = sweep(visit, rows, columns, (gradient,), gradient, ids, partition)
+    of_loss, _ = cotangents
+    scale = of_loss / 2
     dt = scale * jnp.sum(dx * x)
     return None, (scale * t * dx).astype(x.dtype), (scale * t * dy).astype(y.dtype), dt
 

@@ -3,6 +3,7 @@
 Rows are this device's images and stay put. Columns are texts: each device's block comes by in
 turn, and what the tiles add up for its columns goes back to it. All loops are rolled and nothing
 here is differentiated, so neither memory nor compile time depends on the number of blocks.
+`reference.fused_loss` is the same idea on one screen, without tiles.
 """
 
 import dataclasses
@@ -22,7 +23,7 @@ _CPU_TILE, _ACCELERATOR_TILE = 512, 2048
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Partition:
     """How the pairs are split over devices and tiles."""
 
     axis_name: Any
@@ -55,10 +56,12 @@ class Total:
     dtype: Any = jnp.float32
 
     def empty(self, length: int, like: jax.Array) -> jax.Array:
+        """Returns the totals before any share, varying over the same devices as `like`."""
         start = 0.0 if self.add is jnp.add else LOWEST
         return vary(jnp.full((length, *self.shape), start, jnp.float32), varying_axes(like))
 
     def over_devices(self, x: jax.Array, axis_name: Any) -> jax.Array:
+        """Adds up the shares of all devices."""
         if self.add is jnp.add:
             return lax.psum(x, axis_name)
         assert self.add is jnp.logaddexp
@@ -87,7 +90,7 @@ def sweep(
     row_totals: tuple[Total, ...],
     column_total: Total,
     ids: Arrays,
-    layout: Layout,
+    partition: Partition,
 ) -> tuple[Arrays, jax.Array]:
     """Returns the totals of this device's rows and of its columns.
 
@@ -98,50 +101,56 @@ def sweep(
         row_totals: What `visit` returns for rows.
         column_total: What it returns for columns.
         ids: Those of the local examples, if any. They travel with the columns.
-        layout: `ppermute` and `psum` hold up to two blocks of columns at once, `all_gather` all.
+        partition: `ppermute` and `psum` hold up to two blocks of columns at once, `all_gather` all.
     """
-    n, devices, axis = len(rows[0]), layout.devices, layout.axis_name
+    n, devices, axis = len(rows[0]), partition.devices, partition.axis_name
     by_row = tuple(total.empty(n, rows[0]) for total in row_totals)
     empty = column_total.empty(n, rows[0])
-    first_id, columns = len(columns), (*columns, *ids)
+    first_id = len(columns)
+    columns = *columns, *ids
 
     def tiled(
         side: int,
         columns: Arrays,
-        offset: Any,
+        offset: int | jax.Array,
         by_row: Arrays,
         by_column: jax.Array,
-        stale: Any = None,
-    ) -> Any:
+        stale: jax.Array | None = None,
+    ) -> tuple[Arrays, jax.Array]:
+        """Adds one block of columns to both totals. `pairs_of` explains `offset` and `stale`."""
         # Two loops, not one over all tiles: the GPU compiler's time grows with a loop's length.
         row_tiles, column_tiles = Tiles(n, side), Tiles(len(by_column), side)
 
         def tile(across: jax.Array, down: jax.Array, carry: Any) -> Any:
             by_row, by_column = carry
-            r, c = row_tiles.window(down), column_tiles.window(across)
-            ours, theirs = tuple(map(r.read, rows)), tuple(map(c.read, columns))
-            pairs = pairs_of(r, c, offset, stale)
-            pairs = pairs.without_duplicates(tuple(map(r.read, ids)), theirs[first_id:])
+            row_window, column_window = row_tiles.window(down), column_tiles.window(across)
+            ours = tuple(map(row_window.read, rows))
+            theirs = tuple(map(column_window.read, columns))
+            pairs = pairs_of(row_window, column_window, offset, stale)
+            pairs = pairs.without_duplicates(tuple(map(row_window.read, ids)), theirs[first_id:])
             for_rows, for_columns = visit(ours, theirs[:first_id], pairs)
-            by_row = tuple(map(r.add, [x.add for x in row_totals], by_row, for_rows))
-            return by_row, c.add(column_total.add, by_column, for_columns)
+            adds = [total.add for total in row_totals]
+            by_row = tuple(map(row_window.add, adds, by_row, for_rows))
+            return by_row, column_window.add(column_total.add, by_column, for_columns)
 
         def strip(across: jax.Array, carry: Any) -> Any:
             return lax.fori_loop(0, row_tiles.count, functools.partial(tile, across), carry)
 
         return lax.fori_loop(0, column_tiles.count, strip, (by_row, by_column))
 
-    def block(*args: Any) -> Any:
-        if layout.tile or n * devices <= _CPU_TILE:
-            return tiled(layout.tile or _CPU_TILE, *args)
+    def block(*args: Any) -> tuple[Arrays, jax.Array]:
+        """Is `tiled`, with the side of a tile chosen."""
+        if partition.tile or n * devices <= _CPU_TILE:
+            return tiled(partition.tile or _CPU_TILE, *args)
         # Chosen when the program is lowered, so that a plan gets its target's tile.
         return lax.platform_dependent(
             cpu=lambda: tiled(_CPU_TILE, *args), default=lambda: tiled(_ACCELERATOR_TILE, *args)
         )
 
     def psum_hop(owner: jax.Array, carry: Any) -> Any:
+        """Visits the block of `owner`, and sends it the sum of all devices' shares."""
         by_row, mine = carry
-        visiting = tuple(layout.broadcast(x, owner) for x in columns)
+        visiting = tuple(partition.broadcast(x, owner) for x in columns)
         by_row, share = block(visiting, (me - owner) * n, by_row, empty)
         complete = column_total.over_devices(share, axis).astype(mine.dtype)
         return by_row, jnp.where(me == owner, complete, mine)
@@ -149,9 +158,9 @@ def sweep(
     if devices == 1:
         return block(columns, 0, by_row, empty)
     me = lax.axis_index(axis)
-    if layout.collective == "ppermute":
-        return _ring(block, columns, by_row, column_total, layout)
-    if layout.collective == "psum":
+    if partition.collective == "ppermute":
+        return _ring(block, columns, by_row, column_total, partition)
+    if partition.collective == "psum":
         return lax.fori_loop(0, devices, psum_hop, (by_row, empty.astype(column_total.dtype)))
     everyone = lax.all_gather(columns, axis, tiled=True)
     by_row, share = block(everyone, me * n, by_row, column_total.empty(devices * n, rows[0]))
@@ -161,7 +170,7 @@ def sweep(
 
 
 def _ring(
-    block: Callable[..., Any], columns: Arrays, by_row: Arrays, total: Total, layout: Layout
+    block: Callable[..., Any], columns: Arrays, by_row: Arrays, total: Total, partition: Partition
 ) -> tuple[Arrays, jax.Array]:
     """Cuts each block in two. While one half is visited, the other travels with its total.
 
@@ -170,13 +179,15 @@ def _ring(
     n = len(columns[0])
     size = -(-n // 2)
 
-    def turn(index: jax.Array, carry: Any) -> Any:
+    def half_hop(index: jax.Array, carry: Any) -> Any:
         by_row, (here, by_column), leaving = carry
-        arriving = layout.shift(leaving)
+        arriving = partition.shift(leaving)
         # The first half is visited at home first, and the second half last.
-        second, at_home = index % 2, (index == 0) | (index == 2 * layout.devices - 1)
-        offset = jnp.where(at_home, second * (size - n), n)
-        by_row, by_column = block(here, offset, by_row, by_column, second if n % 2 else None)
+        half = index % 2
+        at_home = (index == 0) | (index == 2 * partition.devices - 1)
+        offset = jnp.where(at_home, half * (size - n), n)  # With `n`, no pair matches.
+        stale = half if n % 2 else None  # The second half's first column is the first half's last.
+        by_row, by_column = block(here, offset, by_row, by_column, stale)
         # Without this, the GPU compiler waits for the transfer before it starts the matmuls.
         arriving, by_column = lax.optimization_barrier((arriving, by_column))
         return by_row, arriving, (here, by_column)
@@ -185,5 +196,6 @@ def _ring(
         (tuple(x[start : start + size] for x in columns), total.empty(size, columns[0]))
         for start in (0, n - size)
     )
-    by_row, (_, first), (_, second) = lax.fori_loop(0, 2 * layout.devices, turn, (by_row, *halves))
+    start = by_row, *halves
+    by_row, (_, first), (_, second) = lax.fori_loop(0, 2 * partition.devices, half_hop, start)
     return by_row, jnp.concatenate([first, second[n % 2 :]])

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,8 @@ class Pairs(NamedTuple):
 
 
 class _Window(NamedTuple):
+    """A tile's rows or columns. Those before `first_fresh` belong to the tile before it too."""
+
     start: jax.Array
     size: int
     first_fresh: jax.Array | None
@@ -75,7 +77,9 @@ class Tiles:
         return _Window(jnp.minimum(start, self.length - self.size), self.size, start)
 
 
-def pairs_of(rows: _Window, columns: _Window, offset: Any, stale: Any) -> Pairs:
+def pairs_of(
+    rows: _Window, columns: _Window, offset: int | jax.Array, stale: jax.Array | None
+) -> Pairs:
     """Row i matches column i + `offset`. The first `stale` columns have been counted already."""
     i = rows.start + jnp.arange(rows.size)[:, None]
     j = columns.start + jnp.arange(columns.size)[None, :]

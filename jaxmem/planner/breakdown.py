@@ -10,9 +10,9 @@ from jaxmem import trees
 from jaxmem.planner.footprint import Footprint
 from jaxmem.planner.row import Row
 from jaxmem.step.builder import Step
-from jaxmem.step.state import Program
+from jaxmem.step.programs import Program
 
-_TURNS_ON_HOST = 4
+_PIECES_ON_HOST = 4
 """Of a batch that is read again: two that are loaded ahead, one being filled, one on its way."""
 
 
@@ -35,23 +35,26 @@ def resident_parts(step: Step) -> dict[str, int]:
     params, state = trees.flatten(step.state.variables.params), step.state
     weights = device_bytes([params[name] for name in step.optimizer.trained])
     pieces = 1 + step.config.prefetch_to_device
-    if step.scheduled and "inputs" not in step.offloaded:  # Nothing waits for the next step.
+    if step.batches.in_pieces and not step.batches.streamed:  # Nothing waits for the next step.
         pieces = step.differentiator.passes
     moments = () if "optimizer" in step.offloaded else state.optimizer
     return {
         "weights": weights,
         "optimizer_state": device_bytes((moments, state.loss_scale)),
         "ema_and_frozen": device_bytes((state.variables, state.ema)) - weights,
-        "input_batches": device_bytes(step.piece) * pieces,
+        "input_batches": device_bytes(step.batches.piece) * pieces,
     }
 
 
 def host_parts(step: Step) -> dict[str, int]:
     """Returns what a host holds for each of its devices, as far as shapes tell."""
-    inputs = 2 * device_bytes(step.batch)  # The one on its way, and the one being assembled.
+    # The batch that is on its way, and the one being assembled.
+    inputs = 2 * device_bytes(step.batches.whole)
     moments = device_bytes(step.state.optimizer) * ("optimizer" in step.offloaded)
     return {
-        "batches": _TURNS_ON_HOST * device_bytes(step.piece) if step.rereads else inputs,
+        "batches": _PIECES_ON_HOST * device_bytes(step.batches.piece)
+        if step.batches.rereads
+        else inputs,
         "optimizer state": 2 * moments,  # A checkpoint is made from a copy.
     }
 

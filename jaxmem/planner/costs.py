@@ -17,7 +17,7 @@ from jaxmem.planner.row import Row
 from jaxmem.planner.traffic import UnknownTraffic, collectives
 from jaxmem.runtime.compiling import STAND_IN
 from jaxmem.step.builder import Step
-from jaxmem.step.state import Program
+from jaxmem.step.programs import Program
 
 __all__ = ["add_step", "add_to", "add_waiting", "flops"]
 

@@ -16,10 +16,10 @@ from jaxmem.planner.cache import fingerprint
 from jaxmem.planner.footprint import Footprint
 from jaxmem.planner.row import Row
 from jaxmem.planner.sketch import Sketch
+from jaxmem.step import batches
 from jaxmem.step.builder import Step
-from jaxmem.step.gradients import replace
+from jaxmem.step.programs import Program
 from jaxmem.step.scoring import Scorer
-from jaxmem.step.state import Program
 from jaxmem.trainer import Variables
 
 _DOUBT = 4
@@ -138,7 +138,7 @@ class EvaluatorPlan:
     def _trace(self, name: str, each: Pass | LossPass, variables: Variables) -> list[Program]:
         step, pipeline = self._step, parse_pp(each.pp)
         rows = each.rows + -each.rows % step.mesh.size
-        batch = step.examples(each.example, rows, pipeline)
+        batch = batches.shapes(each.example, rows, pipeline, step.mesh)
         if isinstance(each, LossPass):
             return Scorer(step).programs(variables, batch, each.batch_size, pipeline.device)
         try:
@@ -165,7 +165,7 @@ def _averaged(step: Step) -> tuple[Variables, int]:
     stored: Mapping[str, Any] = step.state.ema
     means = {name: x.update(dtype=params[name].dtype) for name, x in stored.items()}
     copies = [x for name, x in means.items() if x.dtype != stored[name].dtype]
-    return variables._replace(params=replace(variables.params, means)), device_bytes(copies)
+    return variables._replace(params=trees.replace(variables.params, means)), device_bytes(copies)
 
 
 def _unplanned(name: str, reason: str) -> str:

@@ -64,10 +64,10 @@ def _made_up(like: Any) -> jax.Array:
 
 
 def _made_up_batch(step: Step) -> Any:
-    rows = {name: np.ones(x.shape, x.dtype) for name, x in step.piece.items()}
+    rows = {name: np.ones(x.shape, x.dtype) for name, x in step.batches.piece.items()}
     if extend := step.trainer.extend_batch:
-        rows |= extend(step.config.seed, 0, np.array(step.turns[0]))
-    return jax.block_until_ready(step.send([rows] * step.turns.passes))
+        rows |= extend(step.config.seed, 0, np.array(step.batches.pieces[0]))
+    return jax.block_until_ready(step.batches.send([rows] * step.batches.pieces.passes))
 
 
 def _main() -> int:
@@ -90,7 +90,7 @@ def run_steps(step: Step, run: Any) -> tuple[int, float]:
     if on_cpu:  # The compilers and their output stay in memory, and are no part of the step.
         baseline = resident.restart()
     state = jax.block_until_ready(step.chunks.split(jax.tree.map(_made_up, step.state)))
-    waiting = 0 if step.scheduled else step.config.prefetch_to_device
+    waiting = 0 if step.batches.in_pieces else step.config.prefetch_to_device
     batches = [_made_up_batch(step) for _ in range(1 + waiting)]
     if on_cpu:
         resident.restart()

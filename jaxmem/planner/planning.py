@@ -28,7 +28,6 @@ from jaxmem.planner.row import Row
 from jaxmem.planner.targets import Target, host_memory
 from jaxmem.step import ignored
 from jaxmem.step.builder import Step
-from jaxmem.step.gradients import replace
 from jaxmem.step.settings import build_trainer
 from jaxmem.trainer import AXIS, Batch, Context, Variables
 
@@ -259,7 +258,7 @@ def _trace_loss(step: Step) -> Any:
 
     def gradient(variables: Variables, outputs: Any, batch: Batch) -> Any:
         def objective(outputs: Any, scalars: Any) -> Any:
-            whole = variables._replace(params=replace(variables.params, scalars))
+            whole = variables._replace(params=trees.replace(variables.params, scalars))
             loss = trainer.loss(whole, outputs, *inputs(batch))
             return loss.value.total, loss
 
@@ -269,10 +268,10 @@ def _trace_loss(step: Step) -> Any:
 
     variables = step.state.variables
     outputs = jax.eval_shape(
-        step.shard_map(forward, (P(), P(AXIS)), P(AXIS)), variables, step.batch
+        step.tracer.shard_map(forward, (P(), P(AXIS)), P(AXIS)), variables, step.batches.whole
     )
     outputs = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=split), outputs
     )
-    jitted = jax.jit(step.shard_map(gradient, (P(), P(AXIS), P(AXIS)), (P(AXIS), P())))
-    return jitted.trace(variables, outputs, step.batch)
+    jitted = jax.jit(step.tracer.shard_map(gradient, (P(), P(AXIS), P(AXIS)), (P(AXIS), P())))
+    return jitted.trace(variables, outputs, step.batches.whole)

@@ -7,7 +7,6 @@ import optax
 
 from jaxmem import trees
 from jaxmem.step import lora
-from jaxmem.step.gradients import replace
 from jaxmem.step.optim import Flat
 from jaxmem.trainer import Variables
 
@@ -33,10 +32,10 @@ def averaged(variables: Variables, ema: Flat) -> Variables:
     """Returns `variables` with the averages in the place of their parameters."""
     params = trees.flatten(variables.params)
     if ema:
-        means = {name: x.astype(params[name].dtype) for name, x in ema.items()}
+        averages = {name: x.astype(params[name].dtype) for name, x in ema.items()}
     else:
-        means = of(variables, ema)
+        averages = of(variables, ema)
         # A trainer averages the kernels that it sees, which hold their adapters already.
-        covered = {name: x for name, x in params.items() if name in means or "lora_" in name}
-        means = lora.silenced(covered) | means
-    return variables._replace(params=replace(variables.params, means))
+        covered = {name: x for name, x in params.items() if name in averages or "lora_" in name}
+        averages = lora.silenced(covered) | averages
+    return variables._replace(params=trees.replace(variables.params, averages))

@@ -16,6 +16,7 @@ from jaxmem.runtime.compiling import FIRST_PASS
 from jaxmem.runtime.marks import Trained
 from jaxmem.step import sharding
 from jaxmem.step.in_place import pulled_back
+from jaxmem.step.loss_scale import Scale
 from jaxmem.step.optim import Flat
 from jaxmem.trainer import AXIS, Batch, Context, Loss, Mean, Sum, Trainer, Variables
 
@@ -43,17 +44,12 @@ class Examples(NamedTuple):
     previous: Batch | None
 
 
-def replace(tree: trees.Tree, leaves: Flat) -> trees.Tree:
-    """Returns `tree` with the named leaves replaced."""
-    return trees.unflatten(trees.flatten(tree) | leaves)
-
-
 @dataclasses.dataclass(frozen=True)
 class Differentiator:
-    """Call it under `pmap`, or `shard_map` with `check_vma=False`, whose conventions are the same.
+    """Differentiates a trainer's loss, in micro-batches if need be, with the same result.
 
+    Call it under `pmap`, or `shard_map` with `check_vma=False`, whose conventions are the same.
     A call loops over the micro-batches itself. An offloaded step makes a program of each method.
-    A `scale` multiplies the loss during the backward pass, and is None where nothing does.
 
     Attributes:
         trainer: The method.
@@ -76,7 +72,7 @@ class Differentiator:
     first_layers: dict[str, int]
 
     @property
-    def twice(self) -> bool:
+    def needs_two_passes(self) -> bool:
         """Whether a first pass must make all outputs, before the second can pull any back."""
         return self.trainer.couples_examples and self.passes > 1
 
@@ -85,55 +81,74 @@ class Differentiator:
         """How the entries of `Gradients` are split."""
         return Gradients._make((self.gradient_specs, trees.flatten(self.specs.state), P()))
 
-    def __call__(self, variables: Variables, batch: Batch, key: jax.Array, scale: Any) -> Gradients:
+    def __call__(
+        self, variables: Variables, batch: Batch, key: jax.Array, scale: Scale
+    ) -> Gradients:
+        """Returns the global batch's gradients, from this device's part of the batch."""
         examples = self.examples(batch, key)
         if self.passes == 1:
-            return self.reduce(variables, self._at_once(variables, examples, scale), scale)
-        parts = _split(examples, self.passes)
-        if self.twice:
-            outputs = lax.map(functools.partial(self.forward, variables), parts)
-            outputs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), outputs)
-            (gradients, loss), cotangents = self.score(variables, outputs, examples, scale)
-
-            def pull(gradients: Flat, part: Any) -> tuple[Flat, None]:
-                return self.pull_back(gradients, variables, *part), None
-
-            gradients, _ = lax.scan(pull, gradients, (parts, _split(cotangents, self.passes)))
-            sums = Sums(gradients, loss)
+            sums = self._at_once(variables, examples, scale)
+        elif self.needs_two_passes:
+            sums = self._in_two_passes(variables, examples, scale)
         else:
-
-            def add(sums: Sums, part: Examples) -> tuple[Sums, None]:
-                return self.add(sums, variables, part, scale), None
-
-            first = jax.tree.map(lambda x: x[0], parts)
-            sums, _ = lax.scan(add, self.zeros(variables, first, scale), parts)
+            sums = self._in_one_pass(variables, examples, scale)
         return self.reduce(variables, sums, scale)
 
-    def keys(self, key: jax.Array, first: Any, count: int) -> jax.Array:
+    def _at_once(self, variables: Variables, examples: Examples, scale: Scale) -> Sums:
+        objective = functools.partial(self._objective, variables, examples, scale)
+        return Sums(*jax.grad(objective, has_aux=True)(self._trained(variables)))
+
+    def _in_one_pass(self, variables: Variables, examples: Examples, scale: Scale) -> Sums:
+        """Adds up the micro-batches' losses and gradients."""
+
+        def add(sums: Sums, microbatch: Examples) -> tuple[Sums, None]:
+            return self.add(sums, variables, microbatch, scale), None
+
+        microbatches = _split(examples, self.passes)
+        first = jax.tree.map(lambda x: x[0], microbatches)
+        sums, _ = lax.scan(add, self.zeros(variables, first, scale), microbatches)
+        return sums
+
+    def _in_two_passes(self, variables: Variables, examples: Examples, scale: Scale) -> Sums:
+        """Makes all outputs, differentiates the loss once, and then each micro-batch again."""
+
+        def pull_back(gradients: Flat, inputs: tuple[Examples, Any]) -> tuple[Flat, None]:
+            microbatch, cotangents = inputs
+            return self.pull_back(gradients, variables, microbatch, cotangents), None
+
+        microbatches = _split(examples, self.passes)
+        outputs = lax.map(functools.partial(self.forward, variables), microbatches)
+        outputs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), outputs)
+        sums, cotangents = self.score(variables, outputs, examples, scale)
+        inputs = microbatches, _split(cotangents, self.passes)
+        gradients, _ = lax.scan(pull_back, sums.gradients, inputs)
+        return Sums(gradients, sums.loss)
+
+    def keys(self, key: jax.Array, first: int | jax.Array, count: int) -> jax.Array:
         """Returns the keys of some of this device's examples, by their places in the batch."""
         places = lax.axis_index(AXIS) * self.size + first + jnp.arange(count)
         return jax.vmap(jax.random.fold_in, (None, 0))(key, places)
 
     def examples(self, batch: Batch, key: jax.Array) -> Examples:
-        """Completes this device's whole batch."""
-        each = self.size // self.passes
-        previous = _previous(batch, each) if self.trainer.sees_previous else None
+        """Returns this device's whole batch with its keys, and the examples that precede."""
+        microbatch = self.size // self.passes
+        previous = _previous(batch, microbatch) if self.trainer.sees_previous else None
         return Examples(batch, self.keys(key, 0, self.size), previous)
 
-    def zeros(self, variables: Variables, some: Examples, scale: Any) -> Sums:
+    def zeros(self, variables: Variables, some: Examples, scale: Scale) -> Sums:
         """Returns the sums before any example."""
         trained = self._trained(variables)
         loss = jax.eval_shape(self._adding, trained, variables, some, scale).loss
         return jax.tree.map(jnp.zeros_like, Sums(trained, loss))
 
-    def add(self, sums: Sums, variables: Variables, some: Examples, scale: Any) -> Sums:
+    def add(self, sums: Sums, variables: Variables, some: Examples, scale: Scale) -> Sums:
         """Adds these examples' own loss, and its gradient."""
         gradients, loss = self._adding(sums.gradients, variables, some, scale)
         return Sums(gradients, jax.tree.map(jnp.add, sums.loss, loss))
 
     @functools.cached_property
     def _adding(self) -> Callable[..., Sums]:
-        def adding(gradients: Flat, variables: Variables, some: Examples, scale: Any) -> Sums:
+        def adding(gradients: Flat, variables: Variables, some: Examples, scale: Scale) -> Sums:
             objective = functools.partial(self._objective, variables, some, scale)
             trained, one = self._trained(variables), jnp.float32(1)
             return Sums(*pulled_back(objective, trained, one, gradients, self.first_layers))
@@ -146,15 +161,15 @@ class Differentiator:
             return self._outputs(variables, some)
 
     def score(
-        self, variables: Variables, outputs: Any, examples: Examples, scale: Any
+        self, variables: Variables, outputs: Any, examples: Examples, scale: Scale
     ) -> tuple[Sums, list[jax.Array]]:
         """Differentiates the loss alone. Also returns its gradient for each output of floats."""
 
         def objective(trained: Flat, floats: list[jax.Array]) -> tuple[jax.Array, Loss]:
             given = iter(floats)
-            seen = jax.tree.map(lambda x: next(given) if _floats(x) else x, outputs)
-            opened, ctx = self.open(_with(variables, trained))
-            return _scaled(self.trainer.loss(opened, seen, *self._inputs(examples, ctx)), scale)
+            scored = jax.tree.map(lambda x: next(given) if _floats(x) else x, outputs)
+            seen, ctx = self.for_trainer(_with_trained(variables, trained))
+            return _scaled(self.trainer.loss(seen, scored, *self._inputs(examples, ctx)), scale)
 
         (gradients, cotangents), loss = jax.grad(objective, (0, 1), has_aux=True)(
             self._trained(variables), _floats(outputs)
@@ -164,73 +179,86 @@ class Differentiator:
     def pull_back(
         self, gradients: Flat, variables: Variables, some: Examples, cotangents: list[jax.Array]
     ) -> Flat:
-        """Repeats `forward`, with the same keys, and adds what these rows of `score` ask for."""
+        """Repeats `forward` with the same keys, and adds the gradient for these `cotangents`."""
 
         def outputs(trained: Flat) -> tuple[list[jax.Array], None]:
-            return _floats(self._outputs(_with(variables, trained), some)), None
+            return _floats(self._outputs(_with_trained(variables, trained), some)), None
 
         trained = self._trained(variables)
-        return pulled_back(outputs, trained, cotangents, gradients, self.first_layers)[0]
+        gradients, _ = pulled_back(outputs, trained, cotangents, gradients, self.first_layers)
+        return gradients
 
-    def reduce(self, variables: Variables, sums: Sums, scale: Any) -> Gradients:
+    def reduce(self, variables: Variables, sums: Sums, scale: Scale) -> Gradients:
         """Turns the sums of all devices into the global batch's means."""
-        gradients, loss = dict(sums.gradients), sums.loss
-        means = lax.psum({"training_loss": loss.value, **loss.metrics}, AXIS)
+        means = lax.psum({"training_loss": sums.loss.value, **sums.loss.metrics}, AXIS)
         weight = means["training_loss"].weight * (1 if scale is None else scale)
-        param_specs, state_specs = trees.flatten(self.specs.params), trees.flatten(self.specs.state)
+
+        gradients = dict(sums.gradients)
+        param_specs = trees.flatten(self.specs.params)
         for name, spec in self.gradient_specs.items():
             if sharding.split_axis(param_specs[name]) is None:  # Else `gather` has reduced it.
                 gradients[name] = sharding.total(gradients[name], spec)
             gradients[name] = _divide(Mean(gradients[name], weight))
+
         state = trees.flatten(variables.state)
-        for name, change in loss.state.items():
+        state_specs = trees.flatten(self.specs.state)
+        for name, change in sums.loss.state.items():
             state[name] = _changed(state[name], change, state_specs[name])
         return Gradients(gradients, state, {name: _divide(mean) for name, mean in means.items()})
 
-    def open(self, variables: Variables) -> tuple[Variables, Context]:
-        """Gathers split variables, except the layered ones, which the model gathers in turn."""
+    def for_trainer(self, variables: Variables) -> tuple[Variables, Context]:
+        """Returns this device's variables as the trainer gets them, and a context without keys.
 
-        def opened(name: str, x: jax.Array, spec: P) -> Any:
-            axis = sharding.split_axis(spec)
-            shard = x if axis is None else sharding.Shard(x, axis - x.ndim)
-            return shard if re.fullmatch(self.trainer.layered, name) else sharding.gather(shard)
+        Split variables are gathered, except the layered ones: the model gathers those itself, a
+        layer at a time, with `Context.gather`.
+        """
 
-        flats = [
-            {name: opened(name, x, specs[name]) for name, x in trees.flatten(tree).items()}
-            for tree, specs in zip(variables, map(trees.flatten, self.specs), strict=True)
-        ]
-        flats[0] |= {name: jnp.float32(flats[0][name]) for name in self.widened}
-        if marked := any(self.first_layers.values()):
-            flats[0] |= {name: Trained(flats[0][name], n) for name, n in self.first_layers.items()}
-        wrapped = marked or any(len(spec) for spec in jax.tree.leaves(self.specs))
-        ctx = Context(None, AXIS, sharding.gather if wrapped else None)
-        return Variables(*map(trees.unflatten, flats)), ctx
+        def gathered(tree: trees.Tree, spec_tree: trees.Tree) -> dict[str, Any]:
+            specs = trees.flatten(spec_tree)
+            flat = {}
+            for name, x in trees.flatten(tree).items():
+                axis = sharding.split_axis(specs[name])
+                shard = x if axis is None else sharding.Shard(x, axis - x.ndim)
+                is_layered = re.fullmatch(self.trainer.layered, name)
+                flat[name] = shard if is_layered else sharding.gather(shard)
+            return flat
+
+        params, state, frozen = map(gathered, variables, self.specs)
+        for name in self.widened:
+            params[name] = jnp.float32(params[name])
+        has_frozen_layers = any(self.first_layers.values())
+        if has_frozen_layers:
+            for name, first in self.first_layers.items():
+                params[name] = Trained(params[name], first)
+        has_shards = any(len(spec) for spec in jax.tree.leaves(self.specs))
+        gather = sharding.gather if has_frozen_layers or has_shards else None
+        seen = Variables(trees.unflatten(params), trees.unflatten(state), trees.unflatten(frozen))
+        return seen, Context(keys=None, axis_name=AXIS, gather=gather)
 
     def _trained(self, variables: Variables) -> Flat:
         params = trees.flatten(variables.params)
         return {name: jnp.float32(params[name]) for name in self.gradient_specs}
 
     def _inputs(self, some: Examples, ctx: Context) -> tuple[Batch, Context]:
-        before = some.previous and self.finish({k: x[:1] for k, x in some.previous.items()})
-        return self.finish(some.batch), dataclasses.replace(ctx, keys=some.keys, previous=before)
+        """Returns the last two arguments of the trainer's `forward` and `loss`."""
+        previous = None
+        if some.previous:
+            previous = self.finish({name: x[:1] for name, x in some.previous.items()})
+        return self.finish(some.batch), dataclasses.replace(ctx, keys=some.keys, previous=previous)
 
     def _outputs(self, variables: Variables, some: Examples) -> Any:
-        opened, ctx = self.open(variables)
-        return self.trainer.forward(opened, *self._inputs(some, ctx))
+        seen, ctx = self.for_trainer(variables)
+        return self.trainer.forward(seen, *self._inputs(some, ctx))
 
     def _objective(
-        self, variables: Variables, some: Examples, scale: Any, trained: Flat
+        self, variables: Variables, some: Examples, scale: Scale, trained: Flat
     ) -> tuple[jax.Array, Loss]:
-        opened, ctx = self.open(_with(variables, trained))
-        outputs = self.trainer.forward(opened, *self._inputs(some, ctx))
-        return _scaled(self.trainer.loss(opened, outputs, *self._inputs(some, ctx)), scale)
-
-    def _at_once(self, variables: Variables, examples: Examples, scale: Any) -> Sums:
-        objective = functools.partial(self._objective, variables, examples, scale)
-        return Sums(*jax.grad(objective, has_aux=True)(self._trained(variables)))
+        seen, ctx = self.for_trainer(_with_trained(variables, trained))
+        outputs = self.trainer.forward(seen, *self._inputs(some, ctx))
+        return _scaled(self.trainer.loss(seen, outputs, *self._inputs(some, ctx)), scale)
 
 
-def _with(variables: Variables, trained: Flat) -> Variables:
+def _with_trained(variables: Variables, trained: Flat) -> Variables:
     params = trees.flatten(variables.params)
     cast = {name: x.astype(params[name].dtype) for name, x in trained.items()}
     return variables._replace(params=trees.unflatten(params | cast))
@@ -240,7 +268,7 @@ def _floats(tree: Any) -> list[jax.Array]:
     return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
 
 
-def _scaled(loss: Loss, scale: Any) -> tuple[jax.Array, Loss]:
+def _scaled(loss: Loss, scale: Scale) -> tuple[jax.Array, Loss]:
     """Returns what to differentiate, and the loss in a form whose pieces add up."""
     value, metrics = jax.tree.map(jnp.float32, (loss.value, loss.metrics))
     state = {name: _addable(x) for name, x in trees.flatten(loss.state).items()}
@@ -282,6 +310,6 @@ def _split(rows: Any, passes: int) -> Any:
     return jax.tree.map(lambda x: x.reshape(passes, -1, *x.shape[1:]), rows)
 
 
-def _divide(mean: Mean) -> Any:
+def _divide(mean: Mean) -> jax.Array:
     """A batch with nothing to average, such as only ignored pixels, gives zero."""
     return mean.total / jnp.where(mean.weight > 0, mean.weight, 1)

@@ -20,7 +20,7 @@ from jaxmem.config.keys import Choice, Lever, Situation
 from jaxmem.config.load import override, plain
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins
-from jaxmem.step import settings
+from jaxmem.step import batches, settings
 from jaxmem.step.builder import Step
 from jaxmem.trainer import AXIS, Batch, Context, Variables
 
@@ -112,6 +112,6 @@ def _program(step: Step, config: ConfigDict) -> str:
         return jax.grad(objective, allow_int=True)(variables.params)
 
     variables = Variables(*jax.eval_shape(lambda: trainer.init(jax.random.key(0))))
-    batch = step.examples(trainer.example, rows, step.pipeline)
-    traced = jax.make_jaxpr(step.shard_map(gradient, (P(), P(AXIS)), P()))(variables, batch)
+    batch = batches.shapes(trainer.example, rows, step.pipeline, step.mesh)
+    traced = jax.make_jaxpr(step.tracer.shard_map(gradient, (P(), P(AXIS)), P()))(variables, batch)
     return re.sub(r"0x[0-9a-f]+", "", str(traced))  # Functions print with their addresses.

@@ -1,6 +1,5 @@
 """big_vision's update: −schedule · (lr · transform(clip(gradient)) + wd · parameter)."""
 
-import inspect
 import logging
 import re
 from collections.abc import Callable, Mapping
@@ -16,142 +15,54 @@ from jaxmem.config.durations import Timescale
 from jaxmem.config.keys import Number
 from jaxmem.config.load import plain
 from jaxmem.config.values import checked
-from jaxmem.errors import UserError, unknown
-from jaxmem.step import schedules
+from jaxmem.errors import UserError
+from jaxmem.step import schedules, transforms
 from jaxmem.step.rules import first_matches
 
 Flat = dict[str, jax.Array]
-_UNSUITED = r".*(learning_rate|schedule|linesearch|polyak|lbfgs)"
+"""Arrays by their joined names, such as `img/embedding/kernel`."""
+Moments = dict[str, Any]
+"""The optimizer's state: an Optax state for each group of parameters."""
+UNSTACKED = "plain"
+"""The group of the parameters that have no depth axis. Checkpoints hold it under this name."""
 _log = logging.getLogger(__name__)
 
 
-def _adafactor(
-    min_dim_size_to_factor: int = 32,
-    decay_rate: float = 0.8,
-    decay_offset: int = 0,
-    beta2_cap: float = 0.999,
-    clipping_threshold: float | None = None,
-    momentum: float | None = 0.9,
-    dtype_momentum: Any = "bfloat16",
-    eps: float = 1e-30,
-) -> optax.GradientTransformation:
-    def beta2(step: Any, exponent: float) -> jax.Array:
-        return jnp.minimum(1 - (jnp.float32(step) + 1) ** -exponent, beta2_cap)
-
-    stages = [
-        optax.scale_by_factored_rms(
-            True, decay_rate, decay_offset, min_dim_size_to_factor, eps, decay_rate_fn=beta2
-        )
-    ]
-    if clipping_threshold:
-        stages.append(optax.clip_by_block_rms(clipping_threshold))
-    if momentum:
-        stages.append(optax.ema(momentum, debias=False, accumulator_dtype=dtype_momentum))
-    return optax.chain(*stages)
-
-
-def _momentum_hp(
-    momentum: float = 0.9, dtype: Any = "bfloat16", nesterov: bool = False
-) -> optax.GradientTransformation:
-    return optax.trace(momentum, nesterov, dtype)
-
-
-def _transform(name: str, options: Mapping[str, Any]) -> optax.GradientTransformation:
-    """Offers only transforms without a learning rate, which `optax.adamw` and its like bring."""
-    makers: dict[str, Callable[..., Any]] = {
-        "big_vision.scale_by_adafactor": _adafactor,
-        "big_vision.momentum_hp": _momentum_hp,
-        "big_vision.sgd": optax.identity,
-        "identity": optax.identity,
-        "trace": optax.trace,
-    }
-    for key in dir(optax):
-        if key.startswith("scale_by_") and not re.fullmatch(_UNSUITED, key):
-            makers[key] = getattr(optax, key)
-    if name in ("adam", "adamw"):
-        raise UserError(
-            f"optax_name={name!r} brings its own learning rate. Use 'scale_by_adam', "
-            "with wd_mode='adamw' for AdamW's decay."
-        )
-    if name not in makers:
-        raise unknown("value of optax_name", name, makers)
-    accepted = inspect.signature(makers[name]).parameters
-    for key, value in options.items():
-        if key not in accepted:
-            raise unknown(f"key of optax for {name}:", key, accepted)
-        if key in ("b1", "b2"):
-            checked(f"optax.{key}", value, Number(0.9, high=1))
-    try:
-        transform = makers[name](**options)
-        # Optax looks at most of its options only when it is traced.
-        jax.eval_shape(
-            lambda x: transform.update(x, transform.init(x), x),
-            jax.ShapeDtypeStruct((2, 2), jnp.float32),
-        )
-    except (TypeError, ValueError) as error:
-        raise UserError(f"optax={dict(options)} does not suit {name}: {error}") from error
-    return transform
-
-
-def _factors(
-    key: str, rules: Any, params: Mapping[str, Any], stacked: str, default: float
-) -> dict[str, Any]:
-    first = first_matches(key, rules, params, stacked, freezing=[0] * (key == "lr_mults"))
-    factors = np.array([*(checked(key, x, Number(1.0)) for _, x in rules), default])
-    return {name: factors[numbers] for name, numbers in first.items()}
-
-
 class Optimizer:
-    """Updates a flat dict of parameters, given whole: on shards, norms would be wrong.
+    """Updates a flat dict of parameters. They must be whole, since norms of shards would be wrong.
+
+    A rule, a factor or a flag of a parameter is one number, or an array with one for each layer.
 
     Attributes:
-        trained: The names of the parameters that have a layer which no schedule of None freezes.
+        trained: The names of the parameters that have a layer which is not frozen.
         groups: Those names by their depth. Each group has its own entry of the state.
     """
 
     def __init__(
         self,
         config: ConfigDict,
-        params: Mapping[str, Any],
+        params: Flat,
         stacked: str,
-        eligible: Mapping[str, Any] | None = None,
+        trainable: Mapping[str, np.ndarray | np.bool] | None = None,
     ) -> None:
-        """`eligible` says of parameters, or of each of their layers, whether they may train."""
-        names, schedule = list(params), plain(config.schedule) or {}
-        rules = schedule if isinstance(schedule, list | tuple) else [(".*", schedule)]
-        self._rule = first_matches("schedule", rules, params, stacked, freezing=[None])
-        self._schedules = [options for _, options in rules]
+        """`trainable` may rule out parameters or layers, beyond those that `schedule` freezes."""
+        self._schedules, self._rule = _schedules(config, params, stacked)
         self._wd_schedule = plain(config.wd_schedule)
-        for options in self._schedules:
-            schedules.check({} if options is None else options, "schedule")
         schedules.check(self._wd_schedule, "wd_schedule")
-        if missed := [name for name in names if (self._rule[name] < 0).any()]:
-            raise UserError(
-                f"No rule of schedule matches {', '.join(missed[:3])}. "
-                "End it with ('.*', dict(...)) to train the rest, or ('.*', None) to freeze it."
-            )
-        trains = np.array([options is not None for options in self._schedules])
-        self._trains = {k: trains[self._rule[k]] & (eligible or {}).get(k, True) for k in names}
-        self.trained = [name for name in names if self._trains[name].any()]
+        rule_trains = np.array([options is not None for options in self._schedules])
+        trainable = trainable or {}
+        self._trains = {k: rule_trains[self._rule[k]] & trainable.get(k, True) for k in params}
+        self.trained = [name for name in params if self._trains[name].any()]
         if not self.trained:
             raise UserError("schedule freezes every parameter. Give one rule a dict, not None.")
 
-        adamw = config.wd_mode == "adamw"
-        if not adamw and config.wd > 0.01:
-            _log.warning(
-                "wd=%g is not multiplied by lr here. For PyTorch's meaning set wd_mode=adamw, "
-                "or wd=%g.", config.wd, config.wd * config.lr,
-            )  # fmt: skip
-        lr_mults = _factors("lr_mults", config.lr_mults, params, stacked, 1.0)
-        wd_mults = _factors("wd_mults", config.wd_mults if config.wd else (), params, stacked, 0.0)
-        self._lr = {name: config.lr * lr_mults[name] for name in names}
-        self._wd = {k: config.wd * wd_mults[k] * (self._lr[k] if adamw else 1) for k in names}
+        self._lr, self._wd = _base_rates(config, params, stacked)
         self._clip = config.grad_clip_norm
-        self._transform = _transform(config.optax_name, plain(config.optax))
+        self._transform = transforms.make(config.optax_name, plain(config.optax))
         # The transform is mapped over depth, so that rules by rank or norm see single layers.
         self.groups: dict[str, list[str]] = {}
         for name in self.trained:
-            group = f"depth{params[name].shape[0]}" if re.fullmatch(stacked, name) else "plain"
+            group = f"depth{params[name].shape[0]}" if re.fullmatch(stacked, name) else UNSTACKED
             self.groups.setdefault(group, []).append(name)
 
     @property
@@ -173,8 +84,8 @@ class Optimizer:
         """Returns the lowest layer of a parameter that is trained."""
         return int(np.argmax(self._trains[name]))
 
-    def init(self, params: Flat) -> dict[str, Any]:
-        """Returns the state by group. In groups other than `plain`, the first axis is depth."""
+    def init(self, params: Flat) -> Moments:
+        """Returns the state by group. In each but `UNSTACKED`, the first axis is depth."""
         return {
             group: self.init_group(group, {name: params[name] for name in names})
             for group, names in self.groups.items()
@@ -189,10 +100,12 @@ class Optimizer:
         return optax.tree.norm({k: _where(self._trains[k], x) for k, x in gradients.items()})
 
     def update(
-        self, gradients: Flat, state: dict[str, Any], params: Flat, rates: jax.Array
-    ) -> tuple[Flat, dict[str, Any], jax.Array]:
+        self, gradients: Flat, state: Moments, params: Flat, rates: jax.Array
+    ) -> tuple[Flat, Moments, jax.Array]:
         """Returns the new trained parameters, the new state, and the norm before clipping."""
-        norm, new_params, new_state = self.norm(gradients), Flat(), {}
+        norm = self.norm(gradients)
+        new_params: Flat = {}
+        new_state: Moments = {}
         for group, names in self.groups.items():
             own = {name: params[name] for name in names}
             own, new_state[group] = self.update_group(
@@ -213,25 +126,75 @@ class Optimizer:
     ) -> tuple[Flat, Any]:
         """Updates some of a group's parameters. With a `layer`, the arrays hold only that one."""
 
-        def own(x: Any) -> Any:
-            return x if layer is None or not np.ndim(x) else jnp.asarray(x)[layer][None]
+        def of_layer(by_layer: np.ndarray) -> np.ndarray | jax.Array:
+            if layer is None or not np.ndim(by_layer):
+                return by_layer
+            return jnp.asarray(by_layer)[layer][None]
 
         shrink = self._clip / jnp.maximum(norm, self._clip) if self._clip else 1.0
-        clipped = {k: shrink * _where(own(self._trains[k]), gradients[k]) for k in params}
+        clipped = {k: shrink * _where(of_layer(self._trains[k]), gradients[k]) for k in params}
         directions, state = _over_depth(self._transform.update, group)(
             clipped, state, _in_float32(params)
         )
         new = {}
         for name, x in params.items():
-            change = jnp.float32(own(self._lr[name])) * directions[name].astype(jnp.float32)
+            change = jnp.float32(of_layer(self._lr[name])) * directions[name].astype(jnp.float32)
             if self._wd[name].any():
-                change += jnp.float32(own(self._wd[name])) * rates[-1] * x
-            change = _where(own(self._trains[name]), rates[own(self._rule[name])] * change)
+                change += jnp.float32(of_layer(self._wd[name])) * rates[-1] * x
+            trains = of_layer(self._trains[name])
+            change = _where(trains, rates[of_layer(self._rule[name])] * change)
             new[name] = (x - change).astype(x.dtype)
         return new, state
 
 
-def _where(trains: Any, x: jax.Array) -> jax.Array:
+def _schedules(
+    config: ConfigDict, params: Flat, stacked: str
+) -> tuple[list[Mapping[str, Any] | None], dict[str, np.ndarray]]:
+    """Returns the options of each rule of `config.schedule`, and each parameter's rule."""
+    schedule = plain(config.schedule) or {}
+    rules = schedule if isinstance(schedule, list | tuple) else [(".*", schedule)]
+    chosen = first_matches("schedule", rules, params, stacked, freezing=[None])
+    for _, options in rules:
+        if options is not None:
+            schedules.check(options, "schedule")
+    missed = [name for name in params if (chosen[name] < 0).any()]
+    if missed:
+        raise UserError(
+            f"No rule of schedule matches {', '.join(missed[:3])}. "
+            "End it with ('.*', dict(...)) to train the rest, or ('.*', None) to freeze it."
+        )
+    return [options for _, options in rules], chosen
+
+
+def _base_rates(
+    config: ConfigDict, params: Flat, stacked: str
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Returns each parameter's learning rate and weight decay, before any schedule."""
+
+    def factors(key: str, rules: Any, default: float, freezing: list[int]) -> dict[str, np.ndarray]:
+        chosen = first_matches(key, rules, params, stacked, freezing)
+        values = [checked(key, value, Number(1.0)) for _, value in rules]
+        table = np.array([*values, default])  # No rule is -1, which is the last.
+        return {name: table[rule] for name, rule in chosen.items()}
+
+    is_adamw = config.wd_mode == "adamw"
+    if not is_adamw and config.wd > 0.01:
+        _log.warning(
+            "wd=%g is not multiplied by lr here. For PyTorch's meaning set wd_mode=adamw, "
+            "or wd=%g.",
+            config.wd,
+            config.wd * config.lr,
+        )
+    lr_mults = factors("lr_mults", config.lr_mults, default=1.0, freezing=[0])
+    wd_mults = factors("wd_mults", config.wd_mults if config.wd else (), default=0.0, freezing=[])
+    lr = {name: config.lr * lr_mults[name] for name in params}
+    wd = {name: config.wd * wd_mults[name] for name in params}
+    if is_adamw:
+        wd = {name: wd[name] * lr[name] for name in params}
+    return lr, wd
+
+
+def _where(trains: np.ndarray | jax.Array, x: jax.Array) -> jax.Array:
     """Zeroes the frozen layers. A parameter whose layers are all alike has a single flag."""
     return jnp.where(trains, x, 0) if np.ndim(trains) else x
 
@@ -242,4 +205,4 @@ def _in_float32(params: Flat) -> Flat:
 
 
 def _over_depth(function: Callable[..., Any], group: str) -> Callable[..., Any]:
-    return function if group == "plain" else jax.vmap(function)
+    return function if group == UNSTACKED else jax.vmap(function)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from jaxmem.errors import UserError
 
 
 def first_matches(
-    key: str, rules: Any, params: Mapping[str, Any], stacked: str, freezing: Any = ()
+    key: str, rules: Any, params: Mapping[str, Any], stacked: str, freezing: Container[Any] = ()
 ) -> dict[str, np.ndarray]:
     """Returns the number of each parameter's first matching rule, or -1, for each of its layers.
 
@@ -36,20 +36,33 @@ def first_matches(
             found = {name: matches(regex, name, x.shape, stacked) for name, x in params.items()}
         except re.error as error:
             raise UserError(f"{key}: {regex!r} is not a regex ({error}).") from error
-        first = {k: np.where(found[k] & (x < 0), number, x) for k, x in first.items()}
-        effect = frozen if number in frozen else [number]
-        if regex != ".*" and not any((found[k] & np.isin(first[k], effect)).any() for k in first):
-            problem = f"{key}: {regex!r} matches no parameter, such as {next(iter(params))}."
-            if any(x.any() for x in found.values()):
-                problem = f"{key}: earlier rules take all that {regex!r} matches."
-            if number in frozen:
-                raise UserError(f"{problem} It would freeze nothing: mend, move or remove it.")
-            logging.getLogger(__name__).warning(problem)
-    return {name: x.flat[0] if np.ptp(x) == 0 else x for name, x in first.items()}
+        for name, earlier in first.items():
+            first[name] = np.where(found[name] & (earlier < 0), number, earlier)
+
+        # A rule that freezes has done its job if any such rule takes what it matches.
+        same_effect = frozen if number in frozen else [number]
+        applies = any((found[name] & np.isin(first[name], same_effect)).any() for name in params)
+        if applies or regex == ".*":
+            continue
+        problem = f"{key}: {regex!r} matches no parameter, such as {next(iter(params))}."
+        if any(x.any() for x in found.values()):
+            problem = f"{key}: earlier rules take all that {regex!r} matches."
+        if number in frozen:
+            raise UserError(f"{problem} It would freeze nothing: mend, move or remove it.")
+        logging.getLogger(__name__).warning(problem)
+    return {name: _collapsed(numbers) for name, numbers in first.items()}
+
+
+def _collapsed(numbers: np.ndarray) -> np.ndarray:
+    """Returns a single number if all layers have the same."""
+    return numbers.flat[0] if numbers.min() == numbers.max() else numbers
 
 
 def matches(regex: str, name: str, shape: tuple[int, ...], stacked: str) -> np.ndarray:
-    """Layer 3 of `a/block/kernel` answers to `a/block_3/kernel`, as it would if not stacked."""
+    """Returns whether the regex matches a parameter, or for a stacked one each of its layers.
+
+    Layer 3 of `a/block/kernel` also has the name `a/block_3/kernel`, as it would if not stacked.
+    """
     whole = np.array(bool(re.fullmatch(regex, name)))
     if not re.fullmatch(stacked, name):
         return whole

@@ -66,7 +66,8 @@ def make(options: Mapping[str, Any], scale: durations.Timescale) -> Callable[[in
         elif decay == "rsqrt":
             value = (1 + max(step - warmup, 0) / timescale) ** -0.5
         elif decay == "stair":
-            value = [1.0, *options.get("mults", ())][bisect.bisect(options.get("steps", ()), step)]
+            stairs = [1.0, *options.get("mults", ())]
+            value = stairs[bisect.bisect(options.get("steps", ()), step)]
         else:
             value = end + (1 - end) * (1 - progress) ** options.get("power", 1)
         if warmup:

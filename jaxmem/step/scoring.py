@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmem.runtime import compiling
 from jaxmem.step.builder import Step
-from jaxmem.step.state import Program
+from jaxmem.step.programs import Program, reads_arguments
+from jaxmem.step.sharding import abstract
 from jaxmem.trainer import AXIS, Batch, Context, Loss, Mean, Variables
 from jaxmem.trees import Tree
 
@@ -105,7 +105,7 @@ class Scorer:
         """Returns the shapes of `count` such rows, as `_joined` would give them."""
         padded = count + -count % self._step.mesh.size
         return jax.tree.map(
-            lambda x: self._step.abstract((padded, *x.shape[1:]), x.dtype, P(AXIS)), rows
+            lambda x: abstract(self._step.mesh, (padded, *x.shape[1:]), x.dtype, P(AXIS)), rows
         )
 
     def _read_by_loss(
@@ -114,9 +114,7 @@ class Scorer:
         """Returns the entries of a piece that a coupled loss depends on, such as identities."""
         count = self._step.config.input.batch_size
         rows = self._described((piece, outputs), count)
-        closed = self._coupled.trace(*rows, variables, 0, count, finish).jaxpr
-        jaxpr = getattr(closed, "jaxpr", closed)  # Newer versions of JAX have only one kind.
-        _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        is_read = reads_arguments(self._coupled.trace(*rows, variables, 0, count, finish))
         return {name: piece[name] for place, name in enumerate(sorted(piece)) if is_read[place]}
 
     def _keys(self, first: int, count: int) -> jax.Array:
@@ -128,22 +126,24 @@ class Scorer:
         trainer, differentiator = self._trainer, self._step.differentiator
 
         def local(variables: Variables, batch: Batch, keys: jax.Array) -> Any:
-            opened, shared = differentiator.open(variables)
+            seen, shared = differentiator.for_trainer(variables)
 
             def one(example: Batch, keys: jax.Array | None) -> Any:
                 ctx = dataclasses.replace(shared, keys=keys, axis_name=_OWN_AXIS)
-                outputs = trainer.forward(opened, example, ctx)
+                outputs = trainer.forward(seen, example, ctx)
                 if trainer.couples_examples:
                     return jax.tree.map(lambda x: x[0], outputs)
-                return _means(trainer.loss(opened, outputs, example, ctx))
+                return _means(trainer.loss(seen, outputs, example, ctx))
 
             examples = jax.tree.map(lambda x: x[:, None], (finish(batch), keys))
             # JAX cannot vmap cuDNN's attention unless every operand is mapped, as learned queries
             # are not.
-            with compiling.tracing_for(self._step.chip._replace(capability=())):
+            with compiling.tracing_for(self._step.tracer.chip._replace(capability=())):
                 return jax.vmap(functools.partial(_alone, one, _OWN_AXIS))(*examples)
 
-        mapped = self._step.shard_map(local, (differentiator.specs, P(AXIS), P(AXIS)), P(AXIS))
+        mapped = self._step.tracer.shard_map(
+            local, (differentiator.specs, P(AXIS), P(AXIS)), P(AXIS)
+        )
         return mapped(variables, batch, self._keys(first, len(jax.tree.leaves(batch)[0])))
 
     def _add_examples(
@@ -166,7 +166,8 @@ class Scorer:
     ) -> dict[str, Mean]:
         kept, outputs = _leading((kept, outputs), count)
         unread = {
-            name: jnp.zeros((count, *x.shape[1:]), x.dtype) for name, x in self._step.batch.items()
+            name: jnp.zeros((count, *x.shape[1:]), x.dtype)
+            for name, x in self._step.batches.whole.items()
         }
 
         def whole(batch: Batch, keys: jax.Array | None) -> dict[str, Mean]:

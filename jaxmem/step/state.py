@@ -1,25 +1,32 @@
-"""What a step takes, and the programs that it consists of."""
+"""What a step takes and returns."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxmem.step.optim import Flat
+from jaxmem.step.optim import Flat, Moments
 from jaxmem.trainer import Clock, Variables
 
 
 class TrainState(NamedTuple):
-    """Everything that a step reads and replaces."""
+    """Everything that a step reads and replaces. `ema` and `loss_scale` are empty if unused."""
 
     variables: Variables
-    optimizer: dict[str, Any]
+    optimizer: Moments
     ema: Flat = {}  # noqa: RUF012
     loss_scale: Flat = {}  # noqa: RUF012
 
 
 class Controls(NamedTuple):
-    """The few numbers that the host gives each step, so that the program depends on none."""
+    """The few numbers that the host gives each step, so that the program depends on none.
+
+    Attributes:
+        seed: The config's.
+        clock: How far the run is.
+        rates: The value of each schedule at this step.
+    """
 
     seed: Any
     clock: Clock
@@ -32,32 +39,21 @@ class Controls(NamedTuple):
         return jax.random.fold_in(stream, self.clock.step)
 
 
-class Program(NamedTuple):
-    """One compile of a step. Its arrays are shapes with shardings.
-
-    Attributes:
-        traced: The result of `jax.jit(f).trace(*arguments, controls)`.
-        arguments: It donates the first, and its leading results take that one's place.
-        calls: How often a step runs it.
-        carried: All that is on the devices while it runs, beyond the state and the inputs.
-        inputs: What comes from the host for each call, ahead of it if `prefetch_to_device` allows.
-        moments: What comes from the host for each call, always ahead, and goes back after it.
-    """
-
-    traced: Any
-    arguments: tuple[Any, ...]
-    calls: int = 1
-    carried: Any = ()
-    inputs: Any = ()
-    moments: Any = ()
+Metrics = dict[str, jax.Array]
+RunStep = Callable[[TrainState, Any, Controls], tuple[TrainState, Metrics]]
+"""A compiled step: from the state, a batch and the controls to the next state and the metrics."""
 
 
 def if_finite(loss: jax.Array, norm: jax.Array, new: Any, old: Any) -> Any:
     """Returns `new` in the dtypes of `old`, or `old` if the loss or its gradient is not finite."""
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-    return jax.tree.map(
-        lambda x, was: x if x is was else jnp.where(finite, x.astype(was.dtype), was), new, old
-    )
+
+    def choose(x: jax.Array, before: jax.Array) -> jax.Array:
+        if x is before:
+            return x
+        return jnp.where(finite, x.astype(before.dtype), before)
+
+    return jax.tree.map(choose, new, old)
 
 
 def shardings(abstract: Any) -> Any:

@@ -142,7 +142,7 @@ def test_only_a_want_of_keys_brings_keys(without_keys, bug):
 
     step.trainer = dataclasses.replace(toy, forward=forward)
     with pytest.raises(bug) if bug else contextlib.nullcontext():
-        Scorer(step).programs(step.state.variables, step.batch, 16, step.pipeline.device)
+        Scorer(step).programs(step.state.variables, step.batches.whole, 16, step.pipeline.device)
     assert given == ([False] if bug else [False, True])
 
 

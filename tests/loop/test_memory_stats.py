@@ -64,7 +64,7 @@ def test_only_what_devices_report_is_logged():
 
 def test_measuring_says_that_there_is_no_peak(monkeypatch):
     step = Step(load_config(TOY), targets.Target("cpu", 1).devices())
-    run, batch = step.trace().lower().compile(), measure._made_up_batch(step)
+    run, batch = step.single.trace().lower().compile(), measure._made_up_batch(step)
     monkeypatch.setattr(measure, "_made_up_batch", lambda _: batch)
     step.mesh = SimpleNamespace(devices=[gpu(None)])
     with pytest.raises(UserError, match="reports no peak"):

@@ -66,11 +66,12 @@ def test_three_forms_grow_and_one_does_not_as_in_the_fast_code(form):
     fast = functools.partial(sigmoid_loss, **FAST_TWINS[form])
     few, many = temporaries(form, 2), temporaries(form, 8)
     fast_few, fast_many = temporaries(fast, 2), temporaries(fast, 8)
-    print(few, many, fast_few, fast_many)
     if form is reference.fused_loss:
         assert many == pytest.approx(few, rel=0.02)
         assert fast_many == pytest.approx(fast_few, rel=0.02)
         assert fast_many <= many  # Tiles only save memory.
     else:
-        assert many > 2.5 * few
-        assert many == pytest.approx(fast_many, rel=0.25)
+        # Each further device costs a block of logits, less what the compiler can overlay.
+        block = 512 * 512 * 4
+        assert min(many - few, fast_many - fast_few) > 6 * block / 2
+        assert few == pytest.approx(fast_few, rel=0.02)

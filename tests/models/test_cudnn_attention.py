@@ -143,8 +143,10 @@ def test_it_can_be_vmapped(present, lengths, traced):
 
 def test_the_loss_evaluator_does_without_the_kernel():
     step = Step(tiny_ijepa({"dtype": "bfloat16"}), jax.devices()[:1])
-    step.chip = H100._replace(present=False)
-    with tracing_for(step.chip):
-        (scores,) = Scorer(step).programs(step.state.variables, step.batch, 8, step.pipeline.device)
-    assert STAND_IN in str(step.trace().jaxpr)
+    step.tracer.chip = H100._replace(present=False)
+    with tracing_for(step.tracer.chip):
+        (scores,) = Scorer(step).programs(
+            step.state.variables, step.batches.whole, 8, step.pipeline.device
+        )
+    assert STAND_IN in str(step.single.trace().jaxpr)
     assert STAND_IN not in str(scores.traced.jaxpr)

@@ -183,10 +183,12 @@ def test_predict_takes_any_batch_a_microbatch_at_a_time(greedy):
     step = Step(load_config(greedy, {"memory.microbatch": 2}), jax.devices()[:2])
     variables, finish = random_variables(step), step.pipeline.device
     batch = {name: x[:14] for name, x in random_batch(step).items()}
-    program = step.predict.trace(variables, "image", step.put(batch), finish).lower().compile()
+    program = (
+        step.predict.trace(variables, "image", step.batches.put(batch), finish).lower().compile()
+    )
     assert program.memory_analysis().temp_size_in_bytes < 7 * MIB
     wanted = step.trainer.predict["image"](variables, finish(batch), Context())
-    np.testing.assert_allclose(program(variables, step.put(batch)), wanted, rtol=1e-3)
+    np.testing.assert_allclose(program(variables, step.batches.put(batch)), wanted, rtol=1e-3)
 
 
 def test_a_coupled_loss_holds_outputs_and_no_images():

@@ -33,7 +33,7 @@ def schedules(sharding):
     keys = {"model.image": tower, "model.text": tower, "input.batch_size": 8 * 4096, "loss.tile": 0}
     keys |= {"dtype": "bfloat16", "memory": dict(remat="full", sharding=sharding)}
     step = Step(tiny_config(keys), parse("h100:8")[0].devices())
-    text = compile_traced(step.trace(), step.mesh, long=True)[0].as_text()
+    text = compile_traced(step.single.trace(), step.mesh, long=True)[0].as_text()
     events = r"(?:[a-z-]+-(?:start|done)| while)(?=\()|__cublas"
     return [" ".join(re.findall(events, body)) for body in text.split("\n\n")]
 

@@ -38,7 +38,7 @@ def kernel(folder, step, averaged=False):
 )
 def test_the_average_follows_the_weights_from_their_start(tmp_path, keys):
     train(tmp_path, keys)
-    start = Step(load_config(TOY), jax.devices()[:1]).init_variables()
+    start = Step(load_config(TOY), jax.devices()[:1]).initializer.variables()
     wanted = np.float64(start.params["head"]["kernel"])
     for step in 1, 2, 3:
         wanted = 0.75 * wanted + 0.25 * kernel(tmp_path, step)
@@ -94,14 +94,14 @@ def test_a_resume_may_start_and_drop_the_average(tmp_path):
 
 def test_a_skipped_step_leaves_the_average():
     step = Step(load_config(TOY, KEYS), jax.devices()[:1])
-    state = step.init()
+    state = step.initializer.state()
     state = state._replace(
         variables=state.variables._replace(frozen={"gain": np.float32("nan")}),
         ema=jax.tree.map(lambda x: x * 0 + 7, state.ema),
     )
-    batch = {name: np.ones(x.shape, x.dtype) for name, x in step.batch.items()}
+    batch = {name: np.ones(x.shape, x.dtype) for name, x in step.batches.whole.items()}
     controls = step.controls(0, 3, np.ones(step.optimizer.rate_count, np.float32))
-    after, _ = jax.jit(step._step)(state, batch, controls)
+    after, _ = jax.jit(step.single.step)(state, batch, controls)
     assert (after.ema["head/kernel"] == 7).all()
 
 

@@ -56,13 +56,13 @@ def plain_step(kind):
 
 @functools.partial(jax.jit, static_argnums=0)
 def gradients_and_update(step, state, batch, controls):
-    gradients = step.gradients(state.variables, batch, controls).params
-    return gradients, step._step(state, batch, controls)
+    gradients = step.single.gradients(state.variables, batch, controls).params
+    return gradients, step.single.step(state, batch, controls)
 
 
 def outcome(step):
     """Returns the raw gradients, and the change that one real step makes to the weights."""
-    inputs = random_state(step), step.put(random_batch(step)), controls(step)
+    inputs = random_state(step), step.batches.put(random_batch(step)), controls(step)
     gradients, (new, metrics) = jax.device_get(gradients_and_update(step, *inputs))
     change = jax.tree.map(np.subtract, new.variables.params, random_variables(step).params)
     assert metrics["l2_grads"] > 2 * step.config.grad_clip_norm
@@ -98,8 +98,8 @@ def test_gradients_and_updates_equal_the_plain_steps(memory, devices, kind):
 @pytest.mark.parametrize("remat", ["none", "attention"])
 def test_a_gpus_unrolled_layers_give_the_plain_steps_result(remat):
     step = step_with(dict(remat=remat), 1)
-    step.chip = Chip("gpu", (9, 0))
-    inputs = step.state.variables, step.batch, controls(step)
+    step.tracer.chip = Chip("gpu", (9, 0))
+    inputs = step.state.variables, step.batches.whole, controls(step)
     assert "unroll=2" in str(jax.make_jaxpr(step.gradients)(*inputs))
     for got, wanted in zip(outcome(step), outcome(plain_step("sigmoid")), strict=True):
         assert_trees_close(got, wanted, 1e-4)
@@ -114,7 +114,7 @@ def plain_adam(lr, steps):
     for index in range(steps):
         variables = state.variables._replace(params=trees.unflatten(params))
         placed = jax.device_put(state._replace(variables=variables), shardings(step.state))
-        inputs = placed, step.put(random_batch(step, index)), controls(step, index)
+        inputs = placed, step.batches.put(random_batch(step, index)), controls(step, index)
         gradients, (_, metrics) = jax.device_get(gradients_and_update(step, *inputs))
         changes, moments = jax.device_get(update(gradients, moments))
         params = jax.tree.map(np.add, params, changes)
@@ -128,10 +128,12 @@ def test_adam_at_its_default_epsilon_differs_only_where_the_gradient_is_rounding
     step = step_with(
         EVERYTHING, optax_name="scale_by_adam", optax={}, lr=lr, wd=0.0, grad_clip_norm=0.0
     )
-    program, state = step.trace().lower().compile(), random_state(step)
+    program, state = step.single.trace().lower().compile(), random_state(step)
     clear = dict.fromkeys(step.optimizer.trained, True)
     for index, (loss, gradients, moments, params) in enumerate(plain_adam(lr, steps=3)):
-        state, metrics = program(state, step.put(random_batch(step, index)), controls(step, index))
+        state, metrics = program(
+            state, step.batches.put(random_batch(step, index)), controls(step, index)
+        )
         assert metrics["training_loss"] == pytest.approx(float(loss), rel=1e-5)
         for moment in "mu", "nu":
             groups = [getattr(group, moment) for group in state.optimizer.values()]
@@ -149,8 +151,10 @@ def test_an_uncoupled_weighted_loss_accumulates_exactly(more):
     def run(overrides, devices):
         config = load_config(TOY, {"model.dropout": 0.3, "optax_name": "identity"} | overrides)
         step = Step(config, jax.devices()[:devices])
-        program = step.trace().lower().compile()
-        state, metrics = program(random_state(step), step.put(random_batch(step)), controls(step))
+        program = step.single.trace().lower().compile()
+        state, metrics = program(
+            random_state(step), step.batches.put(random_batch(step)), controls(step)
+        )
         return jax.device_get((state.variables, metrics))
 
     assert_trees_close(run({"memory.microbatch": 2} | more, 2), run({}, 1), 1e-5)
@@ -173,13 +177,15 @@ def test_gradients_are_reduced_once_a_step(sharding):
             load_config(TOY, {"memory": dict(microbatch=1, sharding=sharding)}), jax.devices()[:4]
         ),
     ):
-        reductions = list(loops_around(step.trace().jaxpr, ("psum", "reduce_scatter")))
+        reductions = list(loops_around(step.single.trace().jaxpr, ("psum", "reduce_scatter")))
         assert len(reductions) >= len(step.optimizer.trained)
         assert {depth for _, depth in reductions} == {0}
 
 
 def test_fsdp_gathers_one_layer_at_a_time():
-    gathers = set(loops_around(step_with(dict(sharding="fsdp")).trace().jaxpr, ("all_gather",)))
+    gathers = set(
+        loops_around(step_with(dict(sharding="fsdp")).single.trace().jaxpr, ("all_gather",))
+    )
     assert (32 * 64, 1) in gathers
     assert max(size for size, _ in gathers) == 32 * 64
 
@@ -189,7 +195,7 @@ def test_fsdp_gathers_one_layer_at_a_time():
 def test_the_program_does_not_lengthen_with_depth(remat):
     def operations(depth):
         step = step_with(dict(remat=remat), 1, **{"model.image.depth": depth})
-        return step.trace().lower().as_text().count("stablehlo.")
+        return step.single.trace().lower().as_text().count("stablehlo.")
 
     assert operations(3) == operations(40)
 
@@ -209,7 +215,9 @@ def test_predictions_do_not_depend_on_the_sharding():
     def embed(memory):
         step = step_with(memory)
         variables = jax.device_put(random_variables(step), shardings(step.state.variables))
-        return step.predict(variables, "image", step.put(random_batch(step)), step.pipeline.device)
+        return step.predict(
+            variables, "image", step.batches.put(random_batch(step)), step.pipeline.device
+        )
 
     assert_trees_close(embed(EVERYTHING), embed({}), 1e-5)
 
@@ -257,7 +265,8 @@ def test_clip_b32_is_the_published_model():
     decayed = {name for name, wd in step.optimizer._wd.items() if wd}
     assert {"txt/Embed_0/embedding", "img/embedding/kernel", "img/head/kernel"} <= decayed
     assert not [name for name in decayed if name.endswith(("bias", "scale", "cls"))]
-    assert "bf16[32768,25,768]" in str(step.trace().jaxpr)  # 24 of 49 patches, and the class token.
+    # 24 of 49 patches, and the class token.
+    assert "bf16[32768,25,768]" in str(step.single.trace().jaxpr)
 
 
 @pytest.mark.parametrize(

@@ -100,8 +100,8 @@ def test_adapters_get_the_chain_rule_of_the_plain_models_gradients(config, memor
 
 def test_a_run_starts_as_the_plain_model_with_its_matrices_in_bfloat16():
     step = step_of(classify(LORA | {"frozen_dtype": "bfloat16"}))
-    found = trees.flatten(jax.device_get(step.init().variables.params))
-    for name, x in trees.flatten(step_of(classify()).init_variables().params).items():
+    found = trees.flatten(jax.device_get(step.initializer.state().variables.params))
+    for name, x in trees.flatten(step_of(classify()).initializer.variables().params).items():
         is_frozen_matrix = name.endswith(("kernel", "embedding", "cls")) and "head/" not in name
         is_frozen_matrix |= name.endswith(("query/bias", "key/bias", "value/bias"))
         assert found[name].dtype == ("bfloat16" if is_frozen_matrix else "float32"), name
@@ -157,11 +157,11 @@ def test_layers_above_frozen_ones_get_the_gradients_of_the_whole_model(fields, m
 @pytest.mark.usefixtures("default_generator")
 def test_a_frozen_lower_layer_costs_a_forward_pass_and_keeps_nothing(keys):
     shallow, deep = (step_of(classify(keys(n) | {"input.batch_size": 256})) for n in (3, 9))
-    everything = [flops(step_of(classify({"model.depth": n})).trace()) for n in (3, 9)]
+    everything = [flops(step_of(classify({"model.depth": n})).single.trace()) for n in (3, 9)]
     # A backward pass is twice a forward one. LoRA's own products add a little.
-    added = (flops(deep.trace()) - flops(shallow.trace())) / 256 * 8
+    added = (flops(deep.single.trace()) - flops(shallow.single.trace())) / 256 * 8
     assert added == pytest.approx((everything[1] - everything[0]) / 3, rel=0.02)
-    sizes = [x.trace().lower().compile().memory_analysis() for x in (shallow, deep)]
+    sizes = [x.single.trace().lower().compile().memory_analysis() for x in (shallow, deep)]
     assert sizes[1].temp_size_in_bytes < 1.1 * sizes[0].temp_size_in_bytes
 
 
@@ -176,7 +176,7 @@ def test_exports_and_loaded_runs_hold_the_sums(tmp_path):
     variables = random_variables(step)
     workdir = save_run(tmp_path / "run", step.config, variables)
     export(workdir, "npz", str(tmp_path / "out.npz"))
-    continued = make_step({"model_init": workdir}).pretrained()
+    continued = make_step({"model_init": workdir}).initializer.pretrained()
     for found in npz.read(str(tmp_path / "out.npz")), jaxmem.load(workdir).variables, continued:
         assert {x.dtype for x in jax.tree.leaves(found)} == {np.dtype("float32")}
         assert_trees_close(trees.flatten(found.params), summed(variables.params), 1e-6)

@@ -42,7 +42,7 @@ def test_scaling_saves_gradients_that_float16_would_round_to_zero(monkeypatch):
     def slope(**keys):
         config = tiny_classify(SGD | {"num_classes": 10} | keys)
         step = Step(config, jax.devices()[:1])
-        state = step.init()
+        state = step.initializer.state()
         head = jax.tree.map(lambda x: 1e-7 * x, random_tree(state.variables.params["head"]))
         variables = state.variables._replace(params=state.variables.params | {"head": head})
         state, _ = train_steps(step, state=state._replace(variables=variables))

@@ -82,7 +82,7 @@ def test_the_state_starts_and_stays_in_the_hosts_memory(tmp_path):
         Step(tiny_classify({"num_classes": 10, "memory.offload": x}), jax.devices()[:2])
         for x in ("none", "optimizer")
     )
-    state = step.init()
+    state = step.initializer.state()
     assert len(state.optimizer) == step.config.model.depth + 1
     checkpoints = Checkpoints(epath.Path(tmp_path))
     checkpoints.save(1, step.chunks.joined(state))
@@ -104,7 +104,7 @@ def test_only_what_the_loss_reads_stays_on_the_devices(duplicates, kept):
 
 def test_a_step_that_is_not_finite_changes_nothing():
     step = Step(load_config(TOY, {"memory.offload": "optimizer"}), jax.devices()[:2])
-    state = step.init()
+    state = step.initializer.state()
     spoilt = jax.tree.map(lambda x: x * np.inf, state.variables.params)
     state = state._replace(variables=state.variables._replace(params=spoilt))
     before = jax.tree.map(np.array, step.chunks.joined(state))

@@ -53,7 +53,11 @@ def test_state_does_not_depend_on_how_the_batch_is_split(tmp_path, devices, memo
     config = variant(tmp_path, memory=memory, input=dict(batch_size=12))
     step = Step(config, jax.devices()[:devices])
     batch = random_batch(step)
-    new, _ = step.trace().lower().compile()(step.init(), step.put(batch), controls(step))
+    new, _ = (
+        step.single.trace()
+        .lower()
+        .compile()(step.initializer.state(), step.batches.put(batch), controls(step))
+    )
     state = jax.device_get(new.variables.state)
 
     x, (classes, w) = batch["image"].mean((1, 2, 3)) / 127.5 - 1, batch["labels"].T[:2]

@@ -85,9 +85,11 @@ def test_raw_gradients_equal_a_dense_computation(kind, spmd, collective, backwar
 def first_steps(spmd, collective, devices):
     """Returns the loss and the gradient norm of three steps."""
     step = make_step(tiny_config({"spmd": spmd, "loss.collective": collective}), devices)
-    run, state, history = step.trace().lower().compile(), random_state(step), []
+    run, state, history = step.single.trace().lower().compile(), random_state(step), []
     for index in range(3):
-        state, metrics = run(state, step.put(random_batch(step, index)), controls(step, index))
+        state, metrics = run(
+            state, step.batches.put(random_batch(step, index)), controls(step, index)
+        )
         history.append([float(metrics["training_loss"]), float(metrics["l2_grads"])])
     return np.array(history)
 
@@ -132,8 +134,8 @@ def test_a_temperature_above_the_limit_gives_finite_gradients_and_is_clamped_by_
     state = random_state(step)
     params = state.variables.params
     params["t"] = jax.device_put(np.log([500], dtype="float32"), params["t"].sharding)
-    run = step.trace().lower().compile()
-    state, metrics = run(state, step.put(random_batch(step)), controls(step))
+    run = step.single.trace().lower().compile()
+    state, metrics = run(state, step.batches.put(random_batch(step)), controls(step))
     assert np.isfinite(metrics["l2_grads"])
     assert np.exp(state.variables.params["t"][0]) == pytest.approx(100, rel=1e-5)
 
@@ -144,8 +146,8 @@ def test_state_is_donated_and_only_what_trains_changes(spmd):
     schedule = [("head/bias", None), (".*", {})]
     step = make_step(load_config(TOY, {"spmd": spmd, "schedule": schedule}), 4)
     old, before, batch = random_state(step), random_variables(step), random_batch(step)
-    compiled = step.trace().lower().compile()
-    new, _ = compiled(old, step.put(batch), controls(step))
+    compiled = step.single.trace().lower().compile()
+    new, _ = compiled(old, step.batches.put(batch), controls(step))
     assert all(x.is_deleted() for x in jax.tree.leaves(old))
     assert (
         compiled.memory_analysis().alias_size_in_bytes >= 3 * before.params["head"]["kernel"].nbytes

@@ -152,7 +152,7 @@ def text_embeddings(folder, texts, **padding):
 
 def untrained_run(folder, arguments, overrides=None):
     config = load_config(f"configs/siglip_finetune.py:{arguments}", overrides or {})
-    return save_run(folder, config, Step(config, jax.devices()[:1]).pretrained())
+    return save_run(folder, config, Step(config, jax.devices()[:1]).initializer.pretrained())
 
 
 def test_an_adapter_counts_once_before_and_after_an_export_beside_it(models, tmp_path):

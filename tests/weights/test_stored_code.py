@@ -47,7 +47,11 @@ def test_weights_are_read_without_their_trainer(download, tmp_path):
     export_to(tmp_path / "x.npz", download, "npz")
     expected = jaxmem.load(RUN).variables.params
     for source in download, tmp_path / "x.npz":
-        found = Step(own_config(model_init=str(source)), jax.devices()[:1]).pretrained().params
+        found = (
+            Step(own_config(model_init=str(source)), jax.devices()[:1])
+            .initializer.pretrained()
+            .params
+        )
         jax.tree.map(np.testing.assert_array_equal, found, jax.device_get(expected))
     assert not (download / "ran").exists()
 
@@ -65,7 +69,7 @@ def test_what_needs_the_trainer_is_refused_and_names_the_argument(download, tmp_
     assert load_config(f"configs/siglip_finetune.py:model={download}").trainer == "contrastive"
     config = load_config("configs/distill_small.py", {"model_init": str(download)})
     with pytest.raises(UserError, match="no teacher"):
-        Step(config, jax.devices()[:1]).pretrained()
+        Step(config, jax.devices()[:1]).initializer.pretrained()
     assert not (download / "ran").exists()
 
 

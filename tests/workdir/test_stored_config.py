@@ -19,7 +19,7 @@ from jaxmem.config.load import override, plain
 from jaxmem.errors import UserError
 from jaxmem.loop import training
 from jaxmem.runtime import registry
-from jaxmem.step.builder import Step
+from jaxmem.step.initial import Initializer
 from jaxmem.workdir import runs
 from jaxmem.workdir.anchoring import anchored
 from jaxmem.workdir.reopening import reopen
@@ -114,7 +114,7 @@ def test_what_was_trained_on_cannot_be_held_out_later(project, tmp_path, monkeyp
 
 def test_a_run_as_model_init_is_not_scored_on_its_training_data(project, monkeypatch):
     monkeypatch.chdir(project)
-    monkeypatch.setattr(Step, "pretrained", lambda _: None)  # This trainer loads no weights.
+    monkeypatch.setattr(Initializer, "pretrained", lambda _: None)  # This trainer loads no weights.
     keys = KEYS | {"model_init": "run", "input.data.holdout": 0.5}
     with pytest.raises(UserError, match=r"held out a share of 0\.25"):
         jaxmem.eval.main([f"--config={TOY}", *flags(keys)])

@@ -224,7 +224,9 @@ def test_a_step_that_is_not_finite_changes_nothing():
     batch, before = random_batch(step), jax.device_get(random_state(step))
     batch["image"][3, 0, 0, 0] = np.inf
     after, metrics = (
-        step.trace().lower().compile()(random_state(step), step.put(batch), controls(step))
+        step.single.trace()
+        .lower()
+        .compile()(random_state(step), step.batches.put(batch), controls(step))
     )
     assert not np.isfinite(metrics["training_loss"])
     jax.tree.map(np.testing.assert_array_equal, after, before)

@@ -42,12 +42,12 @@ def train_batches(
     seed: int,
     batch_size: int,
     start_step: int,
-    turns: Sequence[Sequence[int]],
+    pieces: Sequence[Sequence[int]],
     options: Mapping[str, Any],
     tally: Tally | None = None,
     ahead: int = 0,
 ) -> Iterator[Iterator[dict[str, np.ndarray]]]:
-    """Gives this host's share of every batch from `start_step` on, a turn at a time.
+    """Gives this host's share of every batch from `start_step` on, a piece at a time.
 
     Args:
         source: The raw examples. Each is used once an epoch, in a new order every epoch.
@@ -55,19 +55,19 @@ def train_batches(
         seed: Decides the order, the augmentation and the substitutes for bad records.
         batch_size: The global batch.
         start_step: The number of batches to skip, which costs nothing.
-        turns: This host's places in the global batch, in lists of one length.
+        pieces: This host's places in the global batch, in lists of one length.
         options: `config.input`, for its `workers` and `max_skipped`.
         tally: Counts the bad records of the batches taken, in place of a private one.
-        ahead: How many turns to load ahead, if not the usual one or two.
+        ahead: How many pieces to load ahead, if not the usual one or two.
     """
     if not len(source):
         raise UserError("The training data has no examples. Check input.data.")
     options = default_values(ENGINE_KEYS["input"]) | dict(options)
     tally = tally or Tally(len(source), options["max_skipped"])
-    stream, rows = Stream(source, pipeline, seed, batch_size), turns[0]
+    stream, rows = Stream(source, pipeline, seed, batch_size), pieces[0]
     row_bytes = _row_bytes(stream, [start_step * batch_size + row for row in rows[:7]])
     parts = -(-len(rows) // max(1, _CHUNK_BYTES // row_bytes))
-    chunks = _Chunks(stream, start_step, turns, parts)
+    chunks = _Chunks(stream, start_step, pieces, parts)
     batch_bytes = row_bytes * len(rows)
     if (count := options["workers"]) < 0:
         count = choose_workers(batch_bytes, workers.cores())
@@ -114,17 +114,17 @@ def _row_bytes(stream: Stream, positions: Sequence[int]) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class _Chunks:
-    """This host's rows of all batches, in numbered chunks, of which `parts` make a turn."""
+    """This host's rows of all batches, in numbered chunks, of which `parts` make a piece."""
 
     stream: Stream
     start_step: int
-    turns: Sequence[Sequence[int]]
+    pieces: Sequence[Sequence[int]]
     parts: int
 
     def __call__(self, number: int) -> Rows:
-        turn, part = divmod(number, self.parts)
-        step, turn = divmod(turn, len(self.turns))
-        rows, first = self.turns[turn], (self.start_step + step) * self.stream.batch_size
+        piece, part = divmod(number, self.parts)
+        step, piece = divmod(piece, len(self.pieces))
+        rows, first = self.pieces[piece], (self.start_step + step) * self.stream.batch_size
         begin, end = (len(rows) * i // self.parts for i in (part, part + 1))
         return self.stream.load([first + row for row in rows[begin:end]])
 

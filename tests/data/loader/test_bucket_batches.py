@@ -79,7 +79,7 @@ def loading(source, processes=0, start_step=0, **options):
         seed=0,
         batch_size=BATCH,
         start_step=start_step,
-        turns=[range(BATCH)],
+        pieces=[range(BATCH)],
         options={"workers": processes},
         **options,
     )

@@ -24,7 +24,7 @@ def take(source, steps, *, spec="flip_lr", seed=0, batch_size=8, start_step=0, r
         seed=seed,
         batch_size=batch_size,
         start_step=start_step,
-        turns=[rows or range(batch_size)],
+        pieces=[rows or range(batch_size)],
         options={"workers": 0},
     ) as iterator:
         batches = list(itertools.islice(iterator, steps))
@@ -130,7 +130,7 @@ def test_a_large_batch_is_held_three_times_at_most(monkeypatch):
     source, size = [{"image": np.zeros(2**16, np.uint8)}] * 10, 32_768
     monkeypatch.setattr(loader, "_AHEAD_BYTES", 2**20)
     monkeypatch.setattr(loader, "_CHUNK_BYTES", 2**18)
-    arguments = dict(seed=0, batch_size=size, start_step=0, turns=[range(size // 256)])
+    arguments = dict(seed=0, batch_size=size, start_step=0, pieces=[range(size // 256)])
     tracemalloc.start()
     try:
         with train_batches(source, pp.parse(""), options={"workers": 0}, **arguments) as batches:

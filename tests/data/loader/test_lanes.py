@@ -37,7 +37,7 @@ class Shards:
 
 def load(source, rows, steps, batch_size, start=0, key="id"):
     keys = dict(seed=1, batch_size=batch_size, start_step=start, options={"workers": 0})
-    with train_batches(source, parse_pp(""), turns=[rows], **keys) as batches:
+    with train_batches(source, parse_pp(""), pieces=[rows], **keys) as batches:
         return np.stack([batch[key] for batch in itertools.islice(batches, steps)])
 
 

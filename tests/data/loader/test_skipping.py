@@ -50,7 +50,7 @@ def warnings(monkeypatch):
 
 
 def take(source, steps, tally, start_step=0, rows=range(10)):
-    arguments = dict(seed=0, batch_size=10, start_step=start_step, turns=[rows], tally=tally)
+    arguments = dict(seed=0, batch_size=10, start_step=start_step, pieces=[rows], tally=tally)
     with train_batches(source, pp.parse("decode"), options={"workers": 0}, **arguments) as batches:
         taken = list(itertools.islice(batches, steps))
     ids = np.stack([batch["id"] for batch in taken])

@@ -56,7 +56,7 @@ devices.import_jax()
 import numpy as np, sys
 from jaxmem.data import pp
 from jaxmem.data.loader import batches as loader
-arguments = dict(seed=0, batch_size=4, start_step=0, turns=[range(4)], options={"workers": 1})
+arguments = dict(seed=0, batch_size=4, start_step=0, pieces=[range(4)], options={"workers": 1})
 try:
     with loader.train_batches([{"x": np.zeros(9)}], pp.parse(""), **arguments) as batches:
         print(next(batches)["x"].shape, flush=True)
@@ -73,7 +73,7 @@ def _ops_of_a_config_file(tmp_path):
 
 
 def take(spec, workers, tally=None):
-    arguments = dict(seed=0, batch_size=8, start_step=3, turns=[range(8)], tally=tally)
+    arguments = dict(seed=0, batch_size=8, start_step=3, pieces=[range(8)], tally=tally)
     options = {"workers": workers}
     with loader.train_batches(SOURCE, pp.parse(spec), options=options, **arguments) as batches:
         taken = list(itertools.islice(batches, 6))

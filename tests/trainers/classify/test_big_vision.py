@@ -108,7 +108,10 @@ def test_they_plan_without_data_and_name_the_keys_without_effect_once(folder, ca
     (line,) = caplog.messages
     assert all(x in line for x in ("input.shuffle_buffer_size", "pp_modules", "evals.val.cache"))
     step = Step(config, jax.devices()[:2])
-    assert (step.batch["image"].shape, step.batch["labels"].shape) == ((8, 32, 32, 3), (8, 4))
+    assert (step.batches.whole["image"].shape, step.batches.whole["labels"].shape) == (
+        (8, 32, 32, 3),
+        (8, 4),
+    )
     assert step.state.variables.params["pre_logits"]["kernel"].shape == (384, 384)
 
     config = load_config(f"{folder}/transfer.py")

@@ -117,8 +117,8 @@ def test_a_step_with_mixup_is_big_visions_on_any_split(loss, more, devices):
         k: -0.5 * 0.1 / norm * gradients[k] - 0.01 * k.endswith("kernel") * old[k] for k in old
     }
 
-    program = step.trace().lower().compile()
-    state, metrics = program(random_state(step), step.put(batch), controls(step))
+    program = step.single.trace().lower().compile()
+    state, metrics = program(random_state(step), step.batches.put(batch), controls(step))
     moved = {k: np.asarray(x) - old[k] for k, x in trees.flatten(state.variables.params).items()}
     np.testing.assert_allclose([metrics["training_loss"], metrics["l2_grads"]], [value, norm], 1e-4)
     assert_trees_close(moved, expected, 1e-3)
@@ -133,7 +133,7 @@ def test_mixups_share_is_one_folded_beta_draw_for_each_step():
 
 
 def test_the_head_starts_at_its_bias():
-    head = make_step({"init_head_bias": -6.9}).init_variables().params["head"]
+    head = make_step({"init_head_bias": -6.9}).initializer.variables().params["head"]
     assert not np.asarray(head["kernel"]).any()
     np.testing.assert_allclose(head["bias"], np.full(10, -6.9))
 
@@ -157,7 +157,7 @@ def test_other_trainers_have_the_large_sizes_too():
 def pretrained(path, overrides=None):
     model = dict(width=8, mlp_dim=8, num_heads=2, pool_type="tok", posemb="learn")
     step = make_step({"model": model, "model_init": str(path)} | (overrides or {}))
-    return step.pretrained().params
+    return step.initializer.pretrained().params
 
 
 @pytest.fixture(scope="module")

@@ -51,7 +51,9 @@ def started(source, paths, name, arguments=""):
     config = load_config(f"configs/vit_finetune.py:model={source}{arguments}")
     if name == "logits":
         config.num_classes = describe(str(source), "classify")["num_classes"]
-    return predictions(config, Step(config, jax.devices()[:1]).pretrained(), paths, name)
+    return predictions(
+        config, Step(config, jax.devices()[:1]).initializer.pretrained(), paths, name
+    )
 
 
 @pytest.mark.full
@@ -122,7 +124,9 @@ def test_a_model_without_a_head_embeds(name, tmp_path):
 def test_vits_pooler_is_the_layer_of_rep_size(tmp_path):
     source, paths = saved("ViTModel", tmp_path / "model"), write_images(tmp_path)
     config = load_config(f"configs/vit_finetune.py:model={source}", {"model.rep_size": True})
-    ours = predictions(config, Step(config, jax.devices()[:1]).pretrained(), paths, "image")
+    ours = predictions(
+        config, Step(config, jax.devices()[:1]).initializer.pretrained(), paths, "image"
+    )
     assert_parallel(ours, reference("ViTModel", source, paths)[1].pooler_output)
 
 

@@ -33,7 +33,7 @@ def dinov2(tmp_path_factory):
 
 
 def pretrained(spec, overrides=None):
-    return Step(load_config(spec, overrides), jax.devices()[:1]).pretrained().params
+    return Step(load_config(spec, overrides), jax.devices()[:1]).initializer.pretrained().params
 
 
 @pytest.mark.parametrize("name", ["vit", "dinov2_token", "siglip"])

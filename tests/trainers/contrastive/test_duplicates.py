@@ -45,7 +45,7 @@ def picture(shade):
 def batches(step, source, count=1, rows=None, workers=0):
     size = step.config.input.batch_size
     options = dict(seed=0, batch_size=size, start_step=0, options=dict(workers=workers))
-    with train_batches(source, step.pipeline, turns=[rows or range(size)], **options) as stream:
+    with train_batches(source, step.pipeline, pieces=[rows or range(size)], **options) as stream:
         return [jax.tree.map(np.copy, batch) for batch in itertools.islice(stream, count)]
 
 
@@ -89,7 +89,7 @@ def test_an_image_that_is_stored_under_another_name():
 def test_the_step_with_microbatches_matches_the_dense_reference(kind):
     step = make_step(IGNORE | {"loss.kind": kind, "memory.microbatch": 2}, devices=4)
     [batch], variables = batches(step, PAIRS), random_variables(step)
-    actual = jax.jit(step.gradients)(variables, step.put(batch), controls(step))
+    actual = jax.jit(step.gradients)(variables, step.batches.put(batch), controls(step))
 
     @jax.jit
     def towers(params):

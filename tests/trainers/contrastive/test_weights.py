@@ -48,7 +48,7 @@ def saved(tmp_path_factory):
 
 
 def pretrained(init, overrides=None):
-    return make_step({"model_init": init, **(overrides or {})}).pretrained().params
+    return make_step({"model_init": init, **(overrides or {})}).initializer.pretrained().params
 
 
 @pytest.mark.parametrize("form", ["workdir", "scanned", "npz", "hf"])
@@ -246,7 +246,7 @@ def test_export_names_what_transformers_lacks(tmp_path):
 def test_finetune_config_takes_its_model_from_a_folder(saved):
     spec = f"configs/siglip_finetune.py:model={saved[1]['hf']},res=24,max_len=4,lock_image"
     step = Step(load_config(spec), jax.devices()[:1])
-    assert step.pretrained().params["img"]["pos_embedding"].shape == (1, 9, 8)
+    assert step.initializer.pretrained().params["img"]["pos_embedding"].shape == (1, 9, 8)
     assert not any(name.startswith("img/") for name in step.optimizer.trained)
     with open(f"{saved[1]['hf']}/preprocessor_config.json") as file:
         assert json.load(file)["image_mean"] == [0.5] * 3

@@ -60,7 +60,7 @@ def check_both_ways(source, tmp_path, texts, max_len):
     paths, model = write_images(tmp_path), jaxmem.load(source)
     check(model, paths, reference(source, paths, texts, max_length=max_len))
     config = load_config(f"configs/siglip_finetune.py:model={source}")
-    variables = Step(config, jax.devices()[:1]).pretrained()
+    variables = Step(config, jax.devices()[:1]).initializer.pretrained()
     export(save_run(tmp_path / "run", config, variables), "hf", str(tmp_path / "out"))
     check(model, paths, reference(str(tmp_path / "out"), paths, TEXTS))
     for name in ("run", "out"):  # Gigabytes, which pytest would keep.

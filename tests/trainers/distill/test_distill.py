@@ -97,7 +97,7 @@ def test_a_student_equal_to_its_teacher_has_nothing_to_distil(tmp_path):
     teacher = make_step("none")
     run = save_run(tmp_path, teacher.config, trained := random_variables(teacher))
     step = Step(tiny_distill({"model.student": "full", "model_init": run}), jax.devices()[:1])
-    variables, keys = step.pretrained(), jax.random.split(jax.random.key(0), 8)
+    variables, keys = step.initializer.pretrained(), jax.random.split(jax.random.key(0), 8)
     assert_trees_close(variables.frozen["teacher"], trained.state["ema"], 0)
     batch = step.pipeline.device(random_batch(step))
     terms = jax.jit(lambda *x: step.trainer.forward(*x, Context(keys)))(variables, batch)
@@ -112,7 +112,7 @@ def test_a_students_run_can_teach_once_the_config_has_its_size(tmp_path, caplog)
     with pytest.raises(UserError, match=r"model\.teacher=small"):
         make_step().trainer.load_pretrained(make_step().state.variables, run)
     config = tiny_distill({"model.teacher": "small", "model_init": run})
-    variables = Step(config, jax.devices()[:1]).pretrained()
+    variables = Step(config, jax.devices()[:1]).initializer.pretrained()
     assert_trees_close(variables.params, trained.state["ema"], 0)
     assert_trees_close(variables.frozen["teacher"], trained.state["ema"], 0)
     assert "The teacher is small, so the student is too" in caplog.text
@@ -120,9 +120,9 @@ def test_a_students_run_can_teach_once_the_config_has_its_size(tmp_path, caplog)
 
 def test_a_random_teacher_is_warned_of(caplog):
     with caplog.at_level(logging.WARNING, "jaxmem"):
-        make_step("none").pretrained()
+        make_step("none").initializer.pretrained()
         assert not caplog.text
-        make_step().pretrained()
+        make_step().initializer.pretrained()
     assert "teacher is random" in caplog.text
 
 

@@ -106,7 +106,7 @@ def ours(folder, student):
     overrides = {"dtype": "float32", "memory.remat": "none", "memory.attention": "xla"}
     config = load_config(f"configs/distill_sd14.py:teacher={folder},student={student}", overrides)
     step = Step(config, jax.devices()[:1])
-    return step, step.pretrained(), Diffusion(config.model, model_keys.compute(config))
+    return step, step.initializer.pretrained(), Diffusion(config.model, model_keys.compute(config))
 
 
 def tokens(step, texts):
@@ -234,7 +234,7 @@ def test_a_pipeline_of_other_sizes_says_what_to_set(pipeline):
     )
     assert step.config.model.unet.num_heads == 2
     with pytest.raises(UserError, match=r"model\.unet\.num_heads=2"):
-        Step(config, jax.devices()[:1]).pretrained()
+        Step(config, jax.devices()[:1]).initializer.pretrained()
 
 
 def save_student(pipeline, size, folder):
@@ -289,4 +289,4 @@ def test_a_released_student_teaches_a_smaller_one(pipeline, tmp_path):
         f"configs/distill_sd14.py:teacher={pipeline[1]}", {"model_init": str(tmp_path)}
     )
     with pytest.raises(UserError, match=r"(?s)teacher=PIPELINE.*model\.teacher=base"):
-        Step(config, jax.devices()[:1]).pretrained()
+        Step(config, jax.devices()[:1]).initializer.pretrained()

@@ -116,7 +116,9 @@ def test_a_step_moves_the_ema_and_counts_overflows():
         batch_of(step) | {"overflow": np.int32([1, 1, 1, *[0] * 5])},
     )
     new, metrics = (
-        step.trace().lower().compile()(random_state(step), step.put(batch), controls(step, 4))
+        step.single.trace()
+        .lower()
+        .compile()(random_state(step), step.batches.put(batch), controls(step, 4))
     )
     momentum = 0.5 + 0.5 * 4 / 10
     expected = jax.tree.map(
@@ -247,7 +249,7 @@ def test_the_encoder_matches_transformers_in_and_out(tmp_path):
         overrides | {"input.pp": 'decode|resize(28,"bilinear",True)|value_range(-1,1)'}
     )
     variables = jax.tree.map(
-        lambda x, y: x if y is None else y, random_variables(step), step.pretrained()
+        lambda x, y: x if y is None else y, random_variables(step), step.initializer.pretrained()
     )
     assert_trees_close(variables.params["encoder"], variables.state["encoder"], 0)
     export(save_run(tmp_path / "run", step.config, variables), "hf", str(tmp_path / "out"))

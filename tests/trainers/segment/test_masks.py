@@ -80,7 +80,7 @@ def test_a_bad_mask_is_named_with_its_file(tmp_path, caplog, mask, fault):
         write(tmp_path / "images" / f"{name}.jpg", np.zeros((2, 3, 3)))
         write(tmp_path / "masks" / f"{name}.png", labels)
     spec, data = "decode|decode_mask(3)", dict(path=str(tmp_path))
-    options = dict(seed=0, batch_size=2, start_step=0, turns=[range(2)], options={"workers": 0})
+    options = dict(seed=0, batch_size=2, start_step=0, pieces=[range(2)], options={"workers": 0})
     with (
         train_batches(open_source(data), pp.parse(spec), **options) as batches,
         pytest.raises(UserError, match=rf"masks/odd\.png.*{fault}"),

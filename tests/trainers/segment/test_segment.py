@@ -67,18 +67,18 @@ def start_of_small_run():
     with contextlib.ExitStack() as stack:
         inputs = Inputs(step, source, 0, stack)
         steps = [(inputs.next(), step.controls(i, 4, rates(i))) for i in range(4)]
-        return jax.device_get((step.init(), steps))
+        return jax.device_get((step.initializer.state(), steps))
 
 
 def small_run(devices):
     """Returns a function from a first state to the gradient norms of the run's four steps."""
     step = small_step(devices)
-    program = step.trace().lower().compile()
+    program = step.single.trace().lower().compile()
 
     def norms(state):
         state, found = jax.device_put(jax.tree.map(np.array, state), shardings(step.state)), []
         for batch, given in start_of_small_run()[1]:
-            state, metrics = program(state, step.put(batch), given)
+            state, metrics = program(state, step.batches.put(batch), given)
             found.append(float(metrics["l2_grads"]))
         return np.array(found)
 
@@ -123,7 +123,7 @@ def test_only_ignored_pixels_give_zero_loss_and_gradient():
 def test_remat_dots_repeats_no_convolution_and_no_collective(norm, each):
     def counts(remat, norm):
         step = compiled(4, norm, remat=remat)[0]
-        program = step.trace().lower().as_text()
+        program = step.single.trace().lower().as_text()
         return [program.count(f"stablehlo.{name}") for name in ("convolution", "all_reduce")]
 
     layers, (convolutions, without_norms) = 9, counts("none", "local")
@@ -173,7 +173,7 @@ def test_the_released_backbone_matches_transformers_and_dilation_only_adds_place
     import transformers
 
     step = Step(load_config("configs/segment_deeplabv3.py:depth=50"), jax.devices()[:1])
-    loaded = step.pretrained()
+    loaded = step.initializer.pretrained()
     variables = dict(params=loaded.params["backbone"], batch_stats=loaded.state["backbone"])
     image = np.random.default_rng(0).normal(size=(1, 97, 65, 3)).astype(np.float32)
     theirs = transformers.ResNetModel.from_pretrained("microsoft/resnet-50").requires_grad_(False)
