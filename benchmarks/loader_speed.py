@@ -30,7 +30,7 @@ from PIL import Image
 
 from jaxmem.data import pp
 from jaxmem.data.loader.batches import train_batches
-from jaxmem.data.sources.opening import open_for_training
+from jaxmem.data.opening import open_for_training
 
 BATCH, SIDE, PICTURES = 64, 256, 500
 

@@ -10,8 +10,10 @@ from pathlib import Path
 import tabulate
 
 from jaxmem.config import load_config
-from jaxmem.planner import Row, plots, sweep
+from jaxmem.planner import Row
 from jaxmem.planner.planning import Planner
+from jaxmem.planner.report import plots
+from jaxmem.planner.search import sweep
 from jaxmem.runtime import cli, units
 
 CONFIG = Path(__file__).parent.parent / "configs" / "siglip_b16.py"

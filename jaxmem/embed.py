@@ -40,8 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise UserError(f"--out {args.out} would replace the model's weights. Give another file.")
 
     devices.import_jax()
-    from jaxmem.data import images
-    from jaxmem.data.sources.opening import open_source
+    from jaxmem.data.opening import open_source
+    from jaxmem.data.pixels import images
     from jaxmem.weights import embedding, inference
 
     images.silence_pillow()

@@ -154,9 +154,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     devices.leave_gpus_free()
 
     devices.import_jax()
-    from jaxmem.planner import comparison, fit, max_batch, measure, report, sweep, table
+    from jaxmem.planner import measure
     from jaxmem.planner.planning import Planner
+    from jaxmem.planner.report import comparison, table
+    from jaxmem.planner.report import page as report
     from jaxmem.planner.row import FORMAT, PARTS, Row
+    from jaxmem.planner.search import fit, max_batch, sweep
     from jaxmem.planner.targets import Target, parse
     from jaxmem.step.settings import with_data
 

@@ -28,9 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.sheet and not os.path.isdir(folder := os.path.dirname(args.sheet) or "."):
         raise UserError(f"--sheet: the folder {folder} does not exist. Make it first.")
 
-    from jaxmem.data import images
+    from jaxmem.data.opening import open_source
+    from jaxmem.data.pixels import images
     from jaxmem.data.preview import contact_sheet, survey
-    from jaxmem.data.sources.opening import open_source
 
     images.silence_pillow()
     source = open_source({key: vars(args)[key] for key in cli.SOURCE_KEYS})

@@ -11,7 +11,7 @@ import pytest
 import s3_server
 from etils.epath import backend
 
-from jaxmem.data.sources import buckets, outages
+from jaxmem.data.storage import buckets, outages
 
 SERVERS = {"gs": gcs_server.Bucket, "s3": s3_server.Bucket}
 FAULTS = ("drop", "cut", "short", 429, 500, 503)

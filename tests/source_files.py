@@ -3,8 +3,8 @@
 import io
 import tarfile
 
-from jaxmem.data.records import BadRecord, read
-from jaxmem.data.sources.opening import open_source
+from jaxmem.data.opening import open_source
+from jaxmem.data.source import BadRecord, read
 
 
 def write(root, contents):

@@ -27,7 +27,7 @@ from jaxmem import export, plan, train
 from jaxmem.config import base_config, load_config, plain
 from jaxmem.data import open_source
 from jaxmem.errors import UserError
-from jaxmem.planner.candidates import ladders
+from jaxmem.planner.search.candidates import ladders
 from jaxmem.planner.targets import Target
 from jaxmem.runtime import plugins
 

@@ -1,16 +1,16 @@
 """Input: sources of raw examples, the `pp` string, and the loader that batches them."""
 
-from jaxmem.data.images import check_mask_size, decode_labels, encode_png
+from jaxmem.data.opening import open_for_training, open_source
+from jaxmem.data.opening import register as register_source
+from jaxmem.data.pixels.images import check_mask_size, decode_labels, encode_png
+from jaxmem.data.pixels.resampling import resize
 from jaxmem.data.pp import Pipeline
 from jaxmem.data.pp import parse as parse_pp
 from jaxmem.data.pp.ops_image import sides_of
 from jaxmem.data.pp.registry import Transform
 from jaxmem.data.pp.registry import register as register_op
-from jaxmem.data.records import BadRecord, Example, Source
-from jaxmem.data.resampling import resize
-from jaxmem.data.sources.digits import digit_pools
-from jaxmem.data.sources.opening import open_for_training, open_source
-from jaxmem.data.sources.opening import register as register_source
+from jaxmem.data.source import BadRecord, Example, Source
+from jaxmem.data.tfds.digits import digit_pools
 from jaxmem.data.tokenizers import load_tokenizer
 
 __all__ = [

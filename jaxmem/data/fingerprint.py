@@ -6,8 +6,8 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from jaxmem.data import records
-from jaxmem.data.records import BadRecord, Source
+from jaxmem.data import source as records
+from jaxmem.data.source import BadRecord, Source
 
 _RECORDS_SAMPLED, _READ_AT_ONCE = 64, 16
 _FIELDS = ("image", "mask", "caption", "label")

@@ -8,9 +8,9 @@ from typing import Any
 from jax.sharding import Mesh
 
 from jaxmem.config import limits
+from jaxmem.data.opening import check_data
 from jaxmem.data.pp import parse
 from jaxmem.data.pp.registry import require_size
-from jaxmem.data.sources.opening import check_data
 from jaxmem.trainer import Batch
 
 LARGEST_DEFAULT_DEVICE_BATCH = 256

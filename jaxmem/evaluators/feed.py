@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jaxmem.data.loader.batching import describe, load_batch
 from jaxmem.data.loader.screening import usable_records
 from jaxmem.data.pp import Pipeline
-from jaxmem.data.records import BadRecord, Example, Source, read
+from jaxmem.data.source import BadRecord, Example, Source, read
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Model
 from jaxmem.runtime import hosts

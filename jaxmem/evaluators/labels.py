@@ -8,15 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmem.data import (
-    BadRecord,
-    Example,
-    Source,
-    open_for_training,
-    open_source,
-    parse_pp,
-    records,
-)
+from jaxmem.data import BadRecord, Example, Source, open_for_training, open_source, parse_pp
+from jaxmem.data import source as records
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Model, Options
 from jaxmem.evaluators.class_matching import match_classes

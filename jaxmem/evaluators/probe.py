@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmem.data.sources.opening import check_data
+from jaxmem.data.opening import check_data
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Evaluator, Model, Options
 from jaxmem.evaluators.labels import open_fit_and_test

@@ -7,11 +7,12 @@ import jax
 from ml_collections import ConfigDict
 
 from jaxmem.config.load import override, plain
-from jaxmem.data.sources.opening import open_for_training
+from jaxmem.data.opening import open_for_training
 from jaxmem.errors import UserError
-from jaxmem.planner import fit, sweep, table
 from jaxmem.planner.planning import Planner
+from jaxmem.planner.report import table
 from jaxmem.planner.row import Row
+from jaxmem.planner.search import fit, sweep
 from jaxmem.planner.targets import Target
 from jaxmem.step.settings import with_data
 

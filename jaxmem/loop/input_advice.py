@@ -4,8 +4,8 @@ import contextlib
 import math
 from collections.abc import Sequence
 
-from jaxmem.data import image_formats
-from jaxmem.data.records import BadRecord, Source, read
+from jaxmem.data.pixels import image_formats
+from jaxmem.data.source import BadRecord, Source, read
 
 _CORES_FOR_TRAINING = 2
 _OVERSIZED = 4

@@ -19,7 +19,7 @@ from jaxmem.data.loader.batches import train_batches
 from jaxmem.data.loader.skipping import Tally
 from jaxmem.data.loader.stream import Stream
 from jaxmem.data.loader.workers import cores
-from jaxmem.data.records import Source
+from jaxmem.data.source import Source
 from jaxmem.errors import RunFailed, UserError
 from jaxmem.loop.input_advice import advice
 from jaxmem.step.builder import Step

@@ -16,7 +16,7 @@ from jaxmem.config.defaults import engine_value
 from jaxmem.config.durations import Timescale
 from jaxmem.config.load import override, plain
 from jaxmem.data.fingerprint import fingerprint
-from jaxmem.data.sources.opening import open_for_training
+from jaxmem.data.opening import open_for_training
 from jaxmem.errors import RunFailed, UserError, unknown
 from jaxmem.loop import finite, memory, room
 from jaxmem.loop.evaluation import Evaluation

@@ -8,12 +8,14 @@ from typing import Any
 import jax
 
 from jaxmem.config.durations import Timescale
-from jaxmem.planner import hlo, timing, timing_schedule
+from jaxmem.planner import hlo
 from jaxmem.planner.arithmetic import UnknownFlops, flops
 from jaxmem.planner.breakdown import Built, device_bytes
 from jaxmem.planner.cards import Card
 from jaxmem.planner.footprint import Footprint
 from jaxmem.planner.row import Row
+from jaxmem.planner.timing import rates as timing
+from jaxmem.planner.timing import timing_schedule
 from jaxmem.planner.traffic import UnknownTraffic, collectives
 from jaxmem.runtime.compiling import STAND_IN
 from jaxmem.step.builder import Step

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import jax
 
 from jaxmem import trees
-from jaxmem.planner import timing, timing_schedule
 from jaxmem.planner.arithmetic import equations
 from jaxmem.planner.breakdown import device_bytes, resident_parts
 from jaxmem.planner.cards import Card
 from jaxmem.planner.costs import add_waiting
 from jaxmem.planner.row import Row
 from jaxmem.planner.sketch import Sketch
+from jaxmem.planner.timing import rates as timing
+from jaxmem.planner.timing import timing_schedule
 from jaxmem.step.builder import Step
 from jaxmem.step.chunks import ON_DEVICE, Chunks
 

@@ -14,7 +14,7 @@ import numpy as np
 import tqdm
 
 from jaxmem.data.loader.batching import describe
-from jaxmem.data.records import BadRecord, Example, Source, attempt, read, record_name
+from jaxmem.data.source import BadRecord, Example, Source, attempt, read, record_name
 from jaxmem.errors import UserError
 from jaxmem.weights import drafts
 from jaxmem.weights.inference import Model, Tower

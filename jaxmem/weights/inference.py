@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from jaxmem.config.load import override
 from jaxmem.data import pp
-from jaxmem.data.records import BadRecord
+from jaxmem.data.source import BadRecord
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins
 from jaxmem.step.settings import build_trainer

@@ -14,13 +14,12 @@ from support import DIGITS, TOY, tiny_config, tiny_distill, tiny_ijepa, tiny_seg
 from jaxmem import model_keys, plan
 from jaxmem.config import limits, load_config
 from jaxmem.config.load import override, plain
-from jaxmem.data import open_source, pp
-from jaxmem.data.sources import paths
+from jaxmem.data import open_source, paths, pp
 from jaxmem.errors import UserError
 from jaxmem.evaluators.registry import check_evaluator
 from jaxmem.loop import inputs, memory, training
-from jaxmem.planner import max_batch
 from jaxmem.planner.row import Row
+from jaxmem.planner.search import max_batch
 from jaxmem.planner.targets import Target
 from jaxmem.step.builder import Step
 from jaxmem.weights import npz

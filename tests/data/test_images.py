@@ -13,8 +13,9 @@ import tifffile
 from image_files import encode, flat, noise, png_that_claims, truncated
 from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
-from jaxmem.data import image_formats, pp
-from jaxmem.data.images import SUFFIXES, BadImageError, decode
+from jaxmem.data import pp
+from jaxmem.data.pixels import image_formats
+from jaxmem.data.pixels.images import SUFFIXES, BadImageError, decode
 from jaxmem.errors import UserError
 from jaxmem.weights.saved_pp import inference_pp
 

@@ -184,7 +184,7 @@ def test_a_column_counts_for_more_than_the_folder_of_the_image(put):
 def test_uncounted_shards_never_give_a_sample_that_is_marked_as_test(put, monkeypatch):
     put(LAYOUTS["shard"][1])
     assert trained("0.tar", num_examples=4) == "ab"
-    monkeypatch.setattr("jaxmem.data.sources.counts.PATIENT_EXAMPLES", 0)
+    monkeypatch.setattr("jaxmem.data.shards.counts.PATIENT_EXAMPLES", 0)
     assert (
         pairs(open_for_training(dict(path="0.tar", num_examples=4)))[2:]
         == ["marked as test data"] * 2

@@ -21,9 +21,10 @@ from jaxmem import plan, train
 from jaxmem.config import load_config
 from jaxmem.errors import UserError
 from jaxmem.loop import memory
-from jaxmem.planner import Row, max_batch, planning
+from jaxmem.planner import Row, planning
 from jaxmem.planner.evaluation import EvaluatorPlan
 from jaxmem.planner.planning import Planner
+from jaxmem.planner.search import max_batch
 from jaxmem.planner.targets import Target, parse
 from jaxmem.step.builder import Step
 from jaxmem.trainer import Context

@@ -20,9 +20,10 @@ from jaxmem.config import load_config
 from jaxmem.config.load import override
 from jaxmem.errors import UserError
 from jaxmem.loop import memory
-from jaxmem.planner import Row, candidates, cards, fit, planning, targets
+from jaxmem.planner import Row, cards, planning, targets
 from jaxmem.planner.estimate import Estimate
 from jaxmem.planner.planning import Planner
+from jaxmem.planner.search import candidates, fit
 from jaxmem.planner.sketch import Sketch
 from jaxmem.planner.targets import Target
 from jaxmem.step.builder import Step

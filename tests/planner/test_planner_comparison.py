@@ -4,7 +4,7 @@ import pytest
 from planning import GIB, MIB
 
 from jaxmem.planner import Row
-from jaxmem.planner.comparison import conclusions
+from jaxmem.planner.report.comparison import conclusions
 
 KEY = "loss.collective"
 ONE_COUNT = ". It takes a second device count to see what grows."

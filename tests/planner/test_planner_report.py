@@ -8,7 +8,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from jaxmem.planner import Row, plots, report, table
+from jaxmem.planner import Row
+from jaxmem.planner.report import page as report
+from jaxmem.planner.report import plots, table
 from jaxmem.planner.row import PARTS
 
 GIB = 2**30
@@ -165,5 +167,5 @@ def test_a_plot_is_a_reproducible_file_on_white():
 
 
 def test_matplotlib_is_not_imported_until_a_report_is_made():
-    code = "import sys, jaxmem.planner.report; sys.exit('matplotlib' in sys.modules)"
+    code = "import sys, jaxmem.planner.report.page; sys.exit('matplotlib' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)

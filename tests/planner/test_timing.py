@@ -12,10 +12,13 @@ from support import TOY, read_metrics
 from jaxmem import plan, train
 from jaxmem.config import load_config
 from jaxmem.errors import UserError
-from jaxmem.planner import Row, cards, costs, hlo, plan_function, table, timing, timing_schedule
+from jaxmem.planner import Row, cards, costs, hlo, plan_function
 from jaxmem.planner.planning import Planner
+from jaxmem.planner.report import table
 from jaxmem.planner.targets import Target
-from jaxmem.planner.timing_kernels import kernel
+from jaxmem.planner.timing import rates as timing
+from jaxmem.planner.timing import timing_schedule
+from jaxmem.planner.timing.timing_kernels import kernel
 
 pytestmark = pytest.mark.usefixtures("default_generator")
 

@@ -22,7 +22,7 @@ from jaxmem.data.loader import batching, workers
 from jaxmem.data.loader.skipping import Tally
 from jaxmem.data.loader.stream import Rows, Stream
 from jaxmem.data.pp import Pipeline
-from jaxmem.data.records import BadRecord, Source, read
+from jaxmem.data.source import BadRecord, Source, read
 from jaxmem.errors import UserError
 
 _log = logging.getLogger(__name__)

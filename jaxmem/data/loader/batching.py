@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 import numpy as np
 
 from jaxmem.data.pp import Pipeline
-from jaxmem.data.records import BadRecord, Example, Source, attempt, read, record_name
+from jaxmem.data.source import BadRecord, Example, Source, attempt, read, record_name
 from jaxmem.errors import UserError
 
 _NARROWER = {"int64": np.int32, "float64": np.float32}

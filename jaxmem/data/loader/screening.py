@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import numpy as np
 from PIL import Image
 
-from jaxmem.data import images
 from jaxmem.data.loader.batching import describe
 from jaxmem.data.loader.skipping import NAMED_IN_FULL
 from jaxmem.data.loader.workers import cores
+from jaxmem.data.pixels import images
 from jaxmem.data.pp import Pipeline
-from jaxmem.data.records import BadRecord, Example, Source, attempt, read
+from jaxmem.data.source import BadRecord, Example, Source, attempt, read
 from jaxmem.errors import UserError
 
 _log = logging.getLogger(__name__)

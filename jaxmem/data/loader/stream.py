@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxmem.data import order
 from jaxmem.data.loader import batching
 from jaxmem.data.loader.skipping import Skip
 from jaxmem.data.pp import Pipeline
-from jaxmem.data.records import BadRecord, Example, Source, expect
-from jaxmem.data.sources import order
+from jaxmem.data.source import BadRecord, Example, Source, expect
 from jaxmem.errors import UserError
 
 _SUBSTITUTE_TRIES, _NEAR_TRIES = 300, 20

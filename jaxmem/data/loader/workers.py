@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jaxmem.data import images
+from jaxmem.data.pixels import images
 from jaxmem.errors import RunFailed, UserError
 from jaxmem.runtime.plugins import OWN, SHIPPED, add_package
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxmem.config import limits
-from jaxmem.data import images, resampling
+from jaxmem.data.pixels import images, resampling
 from jaxmem.data.pp import randaug
 from jaxmem.data.pp.registry import Transform, register, require_size
 from jaxmem.errors import UserError, unknown

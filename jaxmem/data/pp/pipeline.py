@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxmem.data.pp import ops_general, ops_image, ops_text  # noqa: F401  They register.
 from jaxmem.data.pp.registry import Definition, Op, lookup
-from jaxmem.data.records import Example
+from jaxmem.data.source import Example
 from jaxmem.errors import UserError
 
 _FILTERS = ("keep", "drop")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxmem.data.records import Example
+from jaxmem.data.source import Example
 from jaxmem.errors import UserError, unknown
 from jaxmem.runtime.registry import Registry
 

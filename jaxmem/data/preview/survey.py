@@ -12,11 +12,11 @@ import numpy as np
 import tqdm
 from PIL import Image
 
-from jaxmem.data import images
 from jaxmem.data.loader.batching import describe
 from jaxmem.data.loader.screening import scan
+from jaxmem.data.pixels import images
 from jaxmem.data.preview import contact_sheet
-from jaxmem.data.records import BadRecord, Example, Source
+from jaxmem.data.source import BadRecord, Example, Source
 
 _NAMED_PER_REASON = 20
 

@@ -18,8 +18,8 @@ from jaxmem.data import pp
 from jaxmem.data.loader import workers
 from jaxmem.data.loader.batches import train_batches
 from jaxmem.data.loader.skipping import Tally
-from jaxmem.data.sources import outages, spool
-from jaxmem.data.sources.opening import open_for_training
+from jaxmem.data.opening import open_for_training
+from jaxmem.data.storage import outages, spool
 from jaxmem.errors import RunFailed, UserError
 
 COUNT, BATCH = 32, 8

@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from source_files import tar, write
 
-from jaxmem.data import open_source, parse_pp
+from jaxmem.data import open_source, order, parse_pp
 from jaxmem.data.loader.batches import train_batches
 from jaxmem.data.loader.skipping import Skip, Tally
 from jaxmem.data.loader.stream import Stream
-from jaxmem.data.sources import order
 from jaxmem.errors import UserError
 
 

@@ -15,7 +15,7 @@ from jaxmem.config import load_config
 from jaxmem.data import pp
 from jaxmem.data.loader.batches import train_batches
 from jaxmem.data.loader.skipping import Skip, Tally
-from jaxmem.data.records import BadRecord
+from jaxmem.data.source import BadRecord
 from jaxmem.errors import UserError
 from jaxmem.evaluators.feed import Feed
 from jaxmem.loop import inputs

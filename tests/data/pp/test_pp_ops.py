@@ -5,7 +5,7 @@ from image_files import encode, noise
 from PIL import Image
 
 from jaxmem.data import pp, register_op
-from jaxmem.data.images import BadImageError
+from jaxmem.data.pixels.images import BadImageError
 from jaxmem.data.pp import randaug
 from jaxmem.errors import UserError
 

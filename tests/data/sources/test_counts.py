@@ -9,10 +9,11 @@ import mock_buckets
 import pytest
 from source_files import shard, write
 
-from jaxmem.data import open_source, parse_pp, records
+from jaxmem.data import open_source, order, parse_pp
+from jaxmem.data import source as records
 from jaxmem.data.loader.stream import Stream
-from jaxmem.data.sources import counts, order, shard_index
-from jaxmem.data.sources.opening import open_for_training
+from jaxmem.data.opening import open_for_training
+from jaxmem.data.shards import counts, shard_index
 from jaxmem.errors import UserError
 
 SIZES = [3, 5, 4, 2] * 5

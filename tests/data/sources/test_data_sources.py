@@ -16,8 +16,8 @@ from tensorboardX.record_writer import masked_crc32c
 from tensorflow_datasets.proto import tf_example_pb2
 
 from jaxmem.data import encode_png
-from jaxmem.data.records import BadRecord, read, record_name
-from jaxmem.data.sources.opening import open_source
+from jaxmem.data.opening import open_source
+from jaxmem.data.source import BadRecord, read, record_name
 from jaxmem.errors import UserError
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]

@@ -12,8 +12,9 @@ import pytest
 from mock_hub import run_against
 from source_files import pairs, pairs_at, write
 
-from jaxmem.data import open_source, records
-from jaxmem.data.sources.opening import open_for_training
+from jaxmem.data import open_source
+from jaxmem.data import source as records
+from jaxmem.data.opening import open_for_training
 from jaxmem.errors import UserError
 
 

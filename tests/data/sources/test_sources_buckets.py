@@ -11,10 +11,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 from mock_buckets import FAULTS, SERVERS, fill, in_turn, reset, serving, unreliable
 from source_files import pairs_at, shard, write
 
-from jaxmem.data import records
-from jaxmem.data.records import BadRecord
-from jaxmem.data.sources import buckets, files, outages
-from jaxmem.data.sources.files import File
+from jaxmem.data import source as records
+from jaxmem.data.source import BadRecord
+from jaxmem.data.storage import buckets, files, outages
+from jaxmem.data.storage.files import File
 from jaxmem.errors import RunFailed, UserError
 
 DATA = random.Random(0).randbytes(300_000)

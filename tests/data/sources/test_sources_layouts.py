@@ -11,8 +11,8 @@ from image_files import flat
 from source_files import pairs, pairs_at, shard, write
 
 from jaxmem import preview
-from jaxmem.data.records import record_name
-from jaxmem.data.sources.opening import open_source
+from jaxmem.data.opening import open_source
+from jaxmem.data.source import record_name
 from jaxmem.errors import UserError
 from jaxmem.runtime import hub
 

@@ -13,7 +13,7 @@ from jaxmem.config.load import override
 from jaxmem.data import encode_png, open_source, parse_pp
 from jaxmem.data.loader import batching
 from jaxmem.data.loader.stream import Stream
-from jaxmem.data.sources.mixture import Mixture
+from jaxmem.data.mixture import Mixture
 from jaxmem.loop import training
 from jaxmem.workdir.resuming import with_edition
 from jaxmem.workdir.runs import locate, read_config

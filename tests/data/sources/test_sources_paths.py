@@ -7,8 +7,8 @@ import pytest
 from source_files import pairs, pairs_at, shard, tar, write
 
 from jaxmem.config.defaults import DATA_KEYS, default_values
-from jaxmem.data.records import record_name
-from jaxmem.data.sources.opening import open_source
+from jaxmem.data.opening import open_source
+from jaxmem.data.source import record_name
 from jaxmem.errors import UserError
 
 KEYS = [f"{n:03}" for n in range(200)]

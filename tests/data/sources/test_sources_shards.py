@@ -6,10 +6,12 @@ import tarfile
 import pytest
 from source_files import pairs, pairs_at, shard, tar, write
 
-from jaxmem.data import records
-from jaxmem.data.records import record_name
-from jaxmem.data.sources import index_cache, order, shard_index
-from jaxmem.data.sources.opening import open_source
+from jaxmem.data import order
+from jaxmem.data import source as records
+from jaxmem.data.opening import open_source
+from jaxmem.data.shards import shard_index
+from jaxmem.data.source import record_name
+from jaxmem.data.storage import index_cache
 from jaxmem.errors import UserError
 
 

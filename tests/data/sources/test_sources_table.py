@@ -6,10 +6,10 @@ import psutil
 import pytest
 from source_files import pairs, pairs_at, write
 
-from jaxmem.data import records
-from jaxmem.data.records import record_name
-from jaxmem.data.sources import table_index
-from jaxmem.data.sources.opening import open_source
+from jaxmem.data import source as records
+from jaxmem.data.opening import open_source
+from jaxmem.data.source import record_name
+from jaxmem.data.tables import table_index
 from jaxmem.errors import UserError
 
 CLEAN = 'image,caption\na.png,"café, ""hot"""\nb.png,007\nc.png,1.50\n'

@@ -8,8 +8,8 @@ import pytest
 from source_files import pairs, shard, write
 
 from jaxmem.data import open_source
-from jaxmem.data.sources import index_cache, spool
-from jaxmem.data.sources.files import File
+from jaxmem.data.storage import index_cache, spool
+from jaxmem.data.storage.files import File
 from jaxmem.errors import UserError
 
 
@@ -65,8 +65,8 @@ def test_the_sources_of_a_mixture_leave_each_other_room(packed, monkeypatch):
 def test_python_exits_only_after_a_copy_in_the_making_has_stopped(packed):
     code = f"""
 import itertools, threading
-from jaxmem.data.sources.files import File
-from jaxmem.data.sources.spool import Spool
+from jaxmem.data.storage.files import File
+from jaxmem.data.storage.spool import Spool
 def endless(file, out):
     try:
         for _ in itertools.count():

@@ -30,7 +30,7 @@ from jaxmem import trees
 from jaxmem.config import load_config
 from jaxmem.config.durations import Timescale
 from jaxmem.config.rescale import rescale
-from jaxmem.data.sources.opening import open_source
+from jaxmem.data.opening import open_source
 from jaxmem.errors import UserError
 from jaxmem.evaluators import Model
 from jaxmem.evaluators.probe import accuracies

@@ -11,10 +11,11 @@ from PIL import Image, ImageOps
 from sklearn.metrics import jaccard_score
 from support import make_mesh
 
-from jaxmem.data import BadRecord, images, masks, pp
+from jaxmem.data import BadRecord, pp
+from jaxmem.data.folders.mask_folder import MaskFolderSource
 from jaxmem.data.loader.batches import train_batches
-from jaxmem.data.sources.mask_folder import MaskFolderSource
-from jaxmem.data.sources.opening import open_source
+from jaxmem.data.opening import open_source
+from jaxmem.data.pixels import images, masks
 from jaxmem.errors import UserError
 from jaxmem.evaluators import Model
 from jaxmem.evaluators.registry import build_evaluator

@@ -17,7 +17,7 @@ from support import (
 
 from jaxmem.config import load_config
 from jaxmem.config.durations import Timescale
-from jaxmem.data.sources.opening import open_source
+from jaxmem.data.opening import open_source
 from jaxmem.errors import UserError
 from jaxmem.loop.inputs import Inputs
 from jaxmem.models.layers import Compute

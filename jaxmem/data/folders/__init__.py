@@ -1,0 +1,1 @@
+"""Sources that are folders of images, with captions, classes or masks."""

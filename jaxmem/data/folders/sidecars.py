@@ -1,0 +1,136 @@
+"""Captions in a file for each image: text, or a field of JSON."""
+
+import json
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+from jaxmem.data.source import NO_CAPTION, BadRecord, attempt
+from jaxmem.data.storage import files
+from jaxmem.data.storage.listing import Listing, some, spread, stem
+from jaxmem.data.storage.text import Decoder
+from jaxmem.data.tables import columns
+
+_TEXTS = ("txt", "caption")
+_PROBES = 32
+_COUNTED = 2000
+
+
+class Sidecars:
+    """Reads caption files.
+
+    Args:
+        path: The folder.
+        data: The config's entry. Its `caption_key` is an ending, or else a field of the JSON.
+    """
+
+    def __init__(self, path: str, data: Mapping[str, Any]) -> None:
+        self._path, self._decoder = path, Decoder(path, data["encoding"])
+        self._key, self._lines = data["caption_key"], data["caption_lines"]
+        self._released, self._field = data["edition"] == 1, ""
+        self.in_doubt = False
+
+    def pair(self, listing: Listing) -> list[str]:
+        """Returns the caption file of each image, or "" where it has none."""
+        if self._key == NO_CAPTION:
+            return [""] * len(listing.images)
+        ending = self._key.lstrip(".").lower()
+        texts = _pair(listing, (ending,) if ending else _TEXTS, self._released)
+        if ending != "json" and (
+            all(texts) or (self._key and any(texts)) or (self._released and not self._key)
+        ):
+            return texts
+        objects = _pair(listing, ("json",), self._released)
+        if not self._find_field([name for name in objects if name], listing):
+            return [""] * len(texts) if ending == "json" else texts
+        # Where most images have a text file, the JSON beside them is not a second opinion.
+        if 2 * sum(map(bool, texts)) >= len(texts):
+            return texts
+        return [text or other for text, other in zip(texts, objects, strict=True)]
+
+    def caption(self, name: str) -> str | list[str]:
+        """Returns what a caption file holds, or raises `BadRecord`."""
+        if files.suffix(name) != "json":
+            # Unless they are used, later lines may be in any encoding.
+            return columns.caption_of(self._text(name).splitlines()[: None if self._lines else 1])
+        value = self._json(name)
+        if isinstance(value, dict):
+            found = columns.candidates(list(value), "caption", self._field)
+            value = value[found[0]] if found else None
+        return columns.caption_of(value)
+
+    def fields(self, name: str) -> dict[str, Any]:
+        """Returns the object in a .json file. It is empty if there is none."""
+        value = attempt(self._json, name)
+        return value if isinstance(value, dict) else {}
+
+    def note_more_lines(self, names: list[str], listing: Listing) -> None:
+        """Counts the files whose later lines are not used, in a sample if there are many."""
+        texts = [name for name in names if name and files.suffix(name) != "json"]
+        if self._lines:
+            return
+        sample = spread(texts, _PROBES if files.is_remote(self._path) else _COUNTED)
+        contents = ((name, attempt(self._text, name)) for name in sample)
+        if longer := [name for name, x in contents if isinstance(x, str) and x.splitlines()[1:]]:
+            listing.notes.append(
+                f"{len(longer):,} of {len(sample):,} caption files "
+                f"{'sampled ' if len(sample) < len(texts) else ''}in {self._path} have more than "
+                f"one line ({some(longer)}), and only the first is used. data.caption_lines=True, "
+                "or --caption_lines in a preview, makes each line a caption."
+            )
+
+    def _find_field(self, names: list[str], listing: Listing) -> bool:
+        """Returns whether these JSON files hold captions."""
+        values = [attempt(self._json, name) for name in spread(names, _PROBES)]
+        keys = {columns.canonical(k): k for x in values if isinstance(x, dict) for k in x}
+        wanted = "" if self._key.lstrip(".").lower() == "json" else self._key.removeprefix("json.")
+        found = columns.candidates(list(keys.values()), "caption", wanted)
+        plain = [key for key in found if columns.canonical(key) in ("caption", "captions")]
+        if len(plain or found) > 1:
+            self.in_doubt = True
+            listing.notes.append(
+                f"The caption could be any of {', '.join(found)} in the .json files of "
+                f"{self._path}. Choose one with data.caption_key."
+            )
+            return False
+        self._field = next(iter(plain or found), "")
+        return bool(self._field or (not wanted and any(map(_is_text, values))))
+
+    def _text(self, name: str) -> str:
+        try:
+            return self._decoder.text(files.read_whole(f"{self._path}/{name}"))
+        except BadRecord as fault:
+            raise BadRecord("empty caption") if fault.reason == "empty file" else fault from None
+
+    def _json(self, name: str) -> Any:
+        try:
+            return json.loads(self._text(name), parse_float=str, strict=False)
+        except (ValueError, RecursionError):
+            raise BadRecord("caption file is not JSON", name) from None
+
+
+def _pair(listing: Listing, endings: tuple[str, ...], released: bool) -> list[str]:
+    """Looks beside each image, then in a folder like `captions` beside the folder of images."""
+    beside = {stem(name): name for name in listing.others if files.suffix(name) in endings}
+    if not beside:
+        return [""] * len(listing.images)
+    tops = {name.partition("/")[0] for name in beside if "/" in name}
+    apart = [] if released else sorted(columns.candidates(list(tops), "caption"))[:1]
+    if len({name.partition("/")[0] for name in listing.images if "/" in name} - {*apart}) > 1:
+        inner = listing.images
+    else:
+        inner = [name.partition("/")[2] or name for name in listing.images]
+
+    def find(image: str) -> str:
+        return beside.get(image) or beside.get(stem(image), "")
+
+    return [
+        find(image) or (find(posixpath.join(apart[0], rest)) if apart else "")
+        for image, rest in zip(listing.images, inner, strict=True)
+    ]
+
+
+def _is_text(value: Any) -> bool:
+    return bool(value) and all(
+        isinstance(x, str) for x in (value if isinstance(value, list) else [value])
+    )

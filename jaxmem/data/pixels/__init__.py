@@ -1,0 +1,1 @@
+"""Between image files and arrays: decoding, masks and resizing."""

@@ -1,0 +1,1 @@
+"""Sources whose files hold the images themselves: WebDataset's tar shards and Parquet."""

@@ -1,1 +1,0 @@
-"""Raw examples with random access: tables, folders, shards and TFDS data sets."""

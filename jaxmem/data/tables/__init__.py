@@ -1,0 +1,1 @@
+"""Sources whose rows name image files: CSV, TSV, JSON Lines and annotation files."""

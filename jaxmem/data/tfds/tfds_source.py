@@ -1,0 +1,235 @@
+"""TFDS data sets in the array_record or TFRecord format, read without TensorFlow."""
+
+import contextlib
+import functools
+import io
+import operator
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import filelock
+import numpy as np
+import tensorflow_datasets as tfds
+from tensorflow_datasets.proto import tf_example_pb2
+
+from jaxmem.data.source import NO_CAPTION, BadRecord, Example, attempt, read_singly
+from jaxmem.data.storage import files
+from jaxmem.data.tables import columns
+from jaxmem.data.tfds import digit_strips  # noqa: F401  It tells TFDS of its data set.
+from jaxmem.data.tfds.tfrecord import TfRecords
+from jaxmem.errors import UserError, unknown
+
+_FORMAT = tfds.core.FileFormat.ARRAY_RECORD
+_PLAIN_FEATURES = (tfds.features.Image, tfds.features.Text, tfds.features.ClassLabel)
+
+_HELD_BYTES = 32 * 2**20
+"""Reading a tiny record is nearly all overhead, so a data set up to this size stays in memory."""
+_BYTES_PER_FEATURE = 150
+"""What Python adds to each value of a record that is held."""
+
+
+class TfdsSource:
+    """One split of a prepared data set. Images stay encoded; texts but the caption are bytes."""
+
+    def __init__(self, builder: Any, split: str, records: Any, keys: dict[str, str]) -> None:
+        self.split, self._name, self._records = split, builder.name, records
+        self._features, self._captioned = builder.info.features, keys.get("caption") != NO_CAPTION
+        self._keys = {role: key for role, key in keys.items() if self._captioned or role == "image"}
+        features = list(_feature_names(self._features))
+        for key in self._keys.values():
+            if key not in features:
+                raise unknown(f"feature of {builder.name}:", key, features)
+        # TFDS's own decoder mistakes palette indices for pixels.
+        self._decoders = _skip_images(self._features)
+        self._plain = all(type(f) in _PLAIN_FEATURES for f in self._features.values())
+        stored = builder.info.dataset_size  # Of all splits, or 0 if it is unknown.
+        held = stored + len(records) * len(features) * _BYTES_PER_FEATURE
+        self._small = self._plain and stored > 0 and held <= _HELD_BYTES
+        self._held: dict[int, Example | BadRecord] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_held": {}}
+
+    @property
+    def class_names(self) -> list[str]:
+        label = dict(self._features.items()).get("label")
+        return label.names if isinstance(label, tfds.features.ClassLabel) else []
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: int) -> Example:
+        return self._example(self._records[range(len(self))[index]])
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Example | BadRecord]:
+        if not self._small:
+            return self._read(indices)
+        new = [index for index in indices if index not in self._held]
+        self._held.update(zip(new, self._read(new), strict=True))
+        found = (self._held[index] for index in indices)
+        return [x if isinstance(x, BadRecord) else dict(x) for x in found]
+
+    def record_name(self, index: int) -> str:
+        return f"{self._name} {self.split}, record {index}"
+
+    def _read(self, indices: Sequence[int]) -> list[Example | BadRecord]:
+        stored = self._records.__getitems__(indices) if len(indices) else ()
+        return [attempt(self._example, record) for record in stored]
+
+    def _example(self, record: bytes) -> Example:
+        files.check_size(len(record))
+        example = self._parse(record)
+        for name, key in self._keys.items():
+            example[name] = functools.reduce(operator.getitem, key.split("/"), example)
+        if isinstance(example.get("image"), bytes) and not example["image"]:
+            raise BadRecord("empty file")
+        if self._captioned and isinstance(example.get("caption"), bytes | list | np.ndarray):
+            texts = np.ravel(np.asarray(example["caption"], object)).tolist()
+            texts = [
+                t.decode(errors="surrogateescape") if isinstance(t, bytes) else t for t in texts
+            ]
+            example["caption"] = columns.caption_of(texts)
+        return example
+
+    def _parse(self, record: bytes) -> Example:
+        if not self._plain:
+            return self._features.deserialize_example_np(record, decoders=self._decoders)
+        # One value for each key needs none of the general parser, which is many times slower.
+        entries = tf_example_pb2.Example.FromString(record).features.feature
+        return {
+            key: (entry.bytes_list.value or entry.int64_list.value)[0]
+            for key, entry in entries.items()
+        }
+
+
+class TfRecordSource(TfdsSource):
+    """A split stored as TFRecord files, which are trained on shard by shard."""
+
+    def __init__(self, builder: Any, split: str, keys: dict[str, str], edition: int) -> None:
+        records = TfRecords(builder.info.splits[split].file_instructions, edition)
+        super().__init__(builder, split, records, keys)
+        self.blocks, self.locality = records.blocks, records.blocks.locality
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Example | BadRecord]:
+        return read_singly(self, indices)
+
+    def expect(self, index: int) -> None:
+        self._records.expect(index)
+
+    def excerpts(self) -> Iterator[bytes]:
+        return self._records.excerpts()
+
+    def record_at(self, seed: int, position: int) -> int:
+        return self.blocks.record_at(seed, position)
+
+    def record_name(self, index: int) -> str:
+        file, place = self._records.locate(index)
+        return f"{file.path}, record {place}"
+
+
+def open_tfds(data: Mapping[str, Any]) -> TfdsSource:
+    """Opens a split, or a slice such as `train[:10%]`, preparing the data set if needed."""
+    name, folder = data["name"], data["data_dir"]
+    data_dir = os.path.expanduser(folder or os.environ.get("TFDS_DATA_DIR", "")) or None
+    builder = _builder(name, data_dir)
+    if not _is_prepared(builder):
+        _prepare(builder)
+        builder = _builder(name, data_dir)
+    return _open_split(builder, data)
+
+
+def open_prepared(folder: str, data: Mapping[str, Any]) -> TfdsSource:
+    """Opens the folder that holds `dataset_info.json`, which needs no code for the data set."""
+    try:
+        builder = tfds.builder_from_directory(folder)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot open the data set in {folder}: {error}") from None
+    return _open_split(builder, data)
+
+
+def _open_split(builder: Any, data: Mapping[str, Any]) -> TfdsSource:
+    name, split = builder.name, data["split"]
+    try:
+        count = builder.info.splits[split].num_examples
+    except (AssertionError, KeyError, ValueError):
+        raise unknown(f"split of {name}:", split, builder.info.splits) from None
+    if not count:
+        raise UserError(f"The split {split!r} of {name} has no examples. Take a larger slice.")
+    keys = {role: key for role in ("image", "caption") if (key := data[f"{role}_key"])}
+    formats = builder.info.available_file_formats()
+    if _FORMAT in formats:
+        raw_bytes = tfds.decode.DeserializeMethod.RAW_BYTES
+        records = builder.as_data_source(split, deserialize_method=raw_bytes).data_source
+        return TfdsSource(builder, split, records, keys)
+    if builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
+        return TfRecordSource(builder, split, keys, data["edition"])
+    raise UserError(
+        f"{builder.data_dir} is in neither the array_record nor the TFRecord format. Prepare it "
+        f"in another data_dir with `tfds build {name} --file_format=array_record`."
+    )
+
+
+def _feature_names(feature: Any, prefix: str = "") -> Iterator[str]:
+    """Yields the names of the leaves, such as "captions/text"."""
+    while isinstance(feature, tfds.features.Sequence):
+        feature = feature.feature
+    if isinstance(feature, tfds.features.FeaturesDict):
+        for key, child in feature.items():
+            yield from _feature_names(child, f"{prefix}{key}/")
+    else:
+        yield prefix[:-1]
+
+
+def _builder(name: str, data_dir: str | None) -> Any:
+    try:
+        return tfds.builder(name, data_dir=data_dir, try_gcs=False)
+    except tfds.core.DatasetNotFoundError:
+        raise unknown("data set", name, tfds.list_builders(with_community_datasets=False)) from None
+    except (AssertionError, ImportError, OSError, TypeError, ValueError) as error:
+        raise UserError(f"Cannot open the data set {name!r}: {error}") from None
+
+
+def _is_prepared(builder: Any) -> bool:
+    """Like `builder.is_prepared`, which logs a warning whenever the answer is no."""
+    return builder.data_path.exists() and builder.is_prepared()
+
+
+def _prepare(builder: Any) -> None:
+    """Downloads and writes the data set, unless another process does so first."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        if builder.name.startswith("digit_"):  # Ours are made in seconds.
+            tfds.disable_progress_bar()
+            stack.callback(tfds.enable_progress_bar)
+        try:
+            if "://" not in (root := os.fspath(builder.data_dir_root)):  # Stores have no locks.
+                stack.enter_context(filelock.FileLock(f"{root}/.{builder.name}.lock"))
+            if not _is_prepared(builder):
+                builder.download_and_prepare(
+                    download_config=tfds.download.DownloadConfig(try_download_gcs=False),
+                    file_format=_FORMAT,
+                )
+        except ImportError as error:
+            raise UserError(
+                f"Preparing {builder.name} needs the package {error.name or 'tensorflow'}, though "
+                "reading it does not. Where that is installed, run "
+                f"`tfds build {builder.name} --file_format=array_record`."
+            ) from None
+        except (AssertionError, OSError, tfds.download.DownloadError) as error:
+            raise UserError(
+                f"Cannot prepare {builder.name} in {builder.data_dir_root}: {error}\n"
+                "data.data_dir or TFDS_DATA_DIR chooses the folder."
+            ) from None
+
+
+def _skip_images(feature: Any) -> Any:
+    """Returns the tree of decoders that leaves every image encoded."""
+    if isinstance(feature, tfds.features.Image):
+        return tfds.decode.SkipDecoding()
+    if isinstance(feature, tfds.features.Sequence):
+        return _skip_images(feature.feature)
+    if isinstance(feature, tfds.features.FeaturesDict):
+        decoders = {key: _skip_images(child) for key, child in feature.items()}
+        return {key: decoder for key, decoder in decoders.items() if decoder} or None
+    return None

@@ -1,0 +1,1 @@
+"""Shows a plan's rows as text, plots and a page."""

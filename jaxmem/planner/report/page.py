@@ -1,0 +1,89 @@
+"""Rows as one HTML page that needs no network and no scripts."""
+
+from collections.abc import Sequence
+from html import escape
+
+from jaxmem.planner.report import table
+from jaxmem.planner.row import Row
+
+_CSS = """
+body { margin: 0; background: #f5f7fa; color: #1f2933; font: 15px/1.5 system-ui, sans-serif; }
+main { max-width: 1180px; margin: auto; padding: 32px 20px; }
+h1 { margin: 0; font-size: 26px; }
+h2 { margin: 0 0 8px; font-size: 18px; }
+p { margin: 0 0 12px; color: #52606d; }
+p, li { overflow-wrap: anywhere; }
+ol { columns: 2 420px; font-size: 13px; }
+ul { margin: 0; padding-left: 20px; }
+section { margin-top: 20px; padding: 20px 24px; background: white;
+          border: 1px solid #e4e7eb; border-radius: 10px; }
+.wide { overflow-x: auto; }
+svg { display: block; width: 100%; min-width: 680px; max-width: 1040px; height: auto;
+      margin: 0 auto 12px; }
+table { width: 100%; border-collapse: collapse; font-size: 13px;
+        font-variant-numeric: tabular-nums; }
+th, td { padding: 5px 8px; text-align: right; }
+th { color: #52606d; vertical-align: bottom; }
+td { border-top: 1px solid #e4e7eb; white-space: nowrap; }
+th:first-child, td:first-child { text-align: left; }
+tr.failed { background: #fef3f2; color: #b42318; }
+tr.answer { background: #ecfdf3; font-weight: 600; }
+"""
+
+
+def render(rows: Sequence[Row], title: str, conclusions: Sequence[str] = ()) -> str:
+    """Returns a page with the tables, the plots that these rows have data for, and the remarks."""
+    from jaxmem.planner.report import plots  # Matplotlib is slow to import.
+
+    said = "".join(f"<p>{escape(sentence)}</p>\n" for sentence in conclusions)
+    sections = {"Summary": said + _table(*table.summary(rows), rows)}
+    if timed := table.timed(rows):
+        predicted = [row for row in rows if row.step_seconds]
+        parts = _table(*table.time_parts(rows), predicted) if predicted else ""
+        sections["Predicted time"] = _table(*table.times(rows), timed) + parts
+    if svg := plots.tradeoff(rows):
+        lead = "<p>The front joins the rows that fit and that no other beats in both.</p>"
+        names = (
+            f"{row.target}:{row.devices}, batch {row.batch_size or 1:,}, {plots.variant(row)}"
+            for row in plots.timed(rows)
+        )
+        key = "".join(f"<li>{escape(name)}</li>\n" for name in names)
+        sections["Memory against time"] = f"{lead}{_wide(svg)}<ol>\n{key}</ol>"
+    if svg := plots.scaling(rows):
+        searched = any(row.answer for row in rows)
+        lead = "<p>Each point is the search's answer, if it has one.</p>" * searched
+        sections["Memory and bytes sent against device count"] = lead + _wide(svg)
+    if svg := plots.stacks(rows):
+        parts = _table(*table.breakdown(rows), [row for row in rows if row.parts])
+        sections["Where the memory goes"] = _wide(svg) + parts
+    remarks = "".join(f"<li>{escape(line)}</li>\n" for line in table.remarks(rows))
+    sections["Remarks"] = f"<ul>\n{remarks}</ul>"
+    body = "\n".join(f"<section><h2>{h}</h2>\n{html}</section>" for h, html in sections.items())
+    return f"""<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Memory plan: {escape(title)}</title>
+<style>{_CSS}</style>
+</head>
+<body><main>
+<h1>Memory plan</h1>
+<p><code>{escape(title)}</code></p>
+{body}
+</main></body>
+</html>
+"""
+
+
+def _wide(html: str) -> str:
+    return f'<div class="wide">{html}</div>'
+
+
+def _table(headings: list[str], cells: list[list[str]], rows: Sequence[Row]) -> str:
+    lines = ["<tr>" + "".join(f"<th>{escape(text)}</th>" for text in headings) + "</tr>"]
+    for row, texts in zip(rows, cells, strict=True):
+        failed = row.error or row.fits is False
+        kind = ' class="failed"' if failed else ' class="answer"' * row.answer
+        lines.append(f"<tr{kind}>" + "".join(f"<td>{escape(x)}</td>" for x in texts) + "</tr>")
+    return _wide("<table>\n" + "\n".join(lines) + "\n</table>")

@@ -1,0 +1,1 @@
+"""Chooses what to plan: sweeps, the fastest settings that fit, and the largest batch."""

@@ -1,0 +1,1 @@
+"""Predicts how long a compiled program takes on a card."""
