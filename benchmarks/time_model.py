@@ -22,12 +22,13 @@ import scipy.optimize
 import tabulate
 
 from jaxmem.config import load_config
-from jaxmem.planner import hlo, targets
+from jaxmem.planner import targets
 from jaxmem.planner.breakdown import device_bytes
 from jaxmem.planner.cards import Card
-from jaxmem.planner.footprint import compile_traced
+from jaxmem.planner.compiled import hlo
+from jaxmem.planner.compiled.footprint import compile_traced
 from jaxmem.planner.timing import rates as timing
-from jaxmem.planner.timing import timing_schedule
+from jaxmem.planner.timing import schedule as timing_schedule
 from jaxmem.runtime import units
 from jaxmem.step.builder import Step
 

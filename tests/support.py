@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from jaxmem import trees
 from jaxmem.config import load_config
-from jaxmem.planner.footprint import compile_traced
+from jaxmem.planner.compiled.footprint import compile_traced
 from jaxmem.step import loss_scale
 from jaxmem.step.state import TrainState, shardings
 from jaxmem.trainer import AXIS

@@ -13,9 +13,9 @@ from jaxmem.data.splits import for_evaluator
 from jaxmem.errors import UserError
 from jaxmem.planner import costs
 from jaxmem.planner.breakdown import Built, device_bytes, step_row
+from jaxmem.planner.compiled.footprint import Footprint, compile_traced
 from jaxmem.planner.detect import card_of
 from jaxmem.planner.evaluation import EvaluatorPlan
-from jaxmem.planner.footprint import Footprint, compile_traced
 from jaxmem.planner.row import PARTS, Row
 from jaxmem.planner.targets import capacity_of, host_memory, memory_stat
 from jaxmem.runtime import hosts, units

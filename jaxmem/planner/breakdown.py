@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxmem import trees
-from jaxmem.planner.footprint import Footprint
+from jaxmem.planner.compiled.footprint import Footprint
 from jaxmem.planner.row import Row
 from jaxmem.step.builder import Step
 from jaxmem.step.programs import Program

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxmem.planner.footprint import lower
+from jaxmem.planner.compiled.footprint import lower
 from jaxmem.planner.targets import compiler_versions
 from jaxmem.runtime.devices import cache_folder
 

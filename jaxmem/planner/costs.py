@@ -8,15 +8,14 @@ from typing import Any
 import jax
 
 from jaxmem.config.durations import Timescale
-from jaxmem.planner import hlo
-from jaxmem.planner.arithmetic import UnknownFlops, flops
 from jaxmem.planner.breakdown import Built, device_bytes
 from jaxmem.planner.cards import Card
-from jaxmem.planner.footprint import Footprint
+from jaxmem.planner.compiled import hlo
+from jaxmem.planner.compiled.footprint import Footprint
+from jaxmem.planner.compiled.traffic import UnknownTraffic, collectives
 from jaxmem.planner.row import Row
-from jaxmem.planner.timing import rates as timing
-from jaxmem.planner.timing import timing_schedule
-from jaxmem.planner.traffic import UnknownTraffic, collectives
+from jaxmem.planner.timing import rates, schedule
+from jaxmem.planner.traced.arithmetic import UnknownFlops, flops
 from jaxmem.runtime.compiling import STAND_IN
 from jaxmem.step.builder import Step
 from jaxmem.step.programs import Program
@@ -77,32 +76,32 @@ def _add(row: Row, built: Sequence[Built], card: Card, step: Step | None) -> Non
     if card.platform == "tpu":
         row.notes.append("Time is not predicted for TPUs, only for GPUs and CPUs.")
         return
-    tally: timing_schedule.Tally = collections.defaultdict(float)
+    tally: schedule.Tally = collections.defaultdict(float)
     for program, module in modules:
-        call = timing_schedule.play(module, card)
+        call = schedule.play(module, card)
         if step:
             add_waiting(call, step, program, card)
-        timing_schedule.add(tally, call, program.calls)
+        schedule.add(tally, call, program.calls)
     if seconds := _add_time(row, tally, card):
         with contextlib.suppress(UnknownFlops):
-            peak = timing_schedule.peak_flops(tally, card)
+            peak = schedule.peak_flops(tally, card)
             row.mfu = total(split, recomputed=False) / (seconds * peak)
 
 
-def add_waiting(call: timing_schedule.Tally, step: Step, program: Program, card: Card) -> None:
+def add_waiting(call: schedule.Tally, step: Step, program: Program, card: Card) -> None:
     """Adds how long one call of a program waits for the host.
 
     A chunk's two ways are charged one after the other, although a link may carry both at once.
     """
     ahead = step.config.prefetch_to_device > 0
-    timing_schedule.feed(call, card, device_bytes(program.inputs), ahead=ahead)
-    timing_schedule.feed(call, card, 2 * device_bytes(program.moments), ahead=True)
+    schedule.feed(call, card, device_bytes(program.inputs), ahead=ahead)
+    schedule.feed(call, card, 2 * device_bytes(program.moments), ahead=True)
 
 
-def _add_time(row: Row, tally: timing_schedule.Tally, card: Card) -> float:
-    row.time_parts = {part: tally[part] for part in timing_schedule.TIME_PARTS}
+def _add_time(row: Row, tally: schedule.Tally, card: Card) -> float:
+    row.time_parts = {part: tally[part] for part in schedule.TIME_PARTS}
     row.step_seconds = seconds = sum(row.time_parts.values())
-    row.step_seconds_range = [factor * seconds for factor in timing.RANGE[card.platform]]
+    row.step_seconds_range = [factor * seconds for factor in rates.RANGE[card.platform]]
     row.moved_bytes = round(tally["moved"])
     if row.batch_size and seconds:
         row.examples_per_second = row.batch_size / seconds

@@ -13,9 +13,9 @@ from jaxmem.evaluators.passes import LossPass, Pass
 from jaxmem.evaluators.registry import passes_of
 from jaxmem.planner.breakdown import device_bytes, resident_parts
 from jaxmem.planner.cache import fingerprint
-from jaxmem.planner.footprint import Footprint
+from jaxmem.planner.compiled.footprint import Footprint
 from jaxmem.planner.row import Row
-from jaxmem.planner.sketch import Sketch
+from jaxmem.planner.traced.sketch import Sketch
 from jaxmem.step import batches
 from jaxmem.step.builder import Step
 from jaxmem.step.programs import Program

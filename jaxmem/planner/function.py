@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxmem.errors import UserError
 from jaxmem.planner import costs, targets
-from jaxmem.planner.footprint import compile_traced
+from jaxmem.planner.compiled.footprint import compile_traced
 from jaxmem.planner.row import Row
 from jaxmem.runtime import compiling
 from jaxmem.step.chunks import HOST

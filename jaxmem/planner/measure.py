@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxmem.config import load_config
 from jaxmem.errors import UserError
-from jaxmem.planner.footprint import compile_traced
+from jaxmem.planner.compiled.footprint import compile_traced
 from jaxmem.planner.row import Row
 from jaxmem.planner.targets import Target, memory_stat
 from jaxmem.runtime import cli, devices, resident

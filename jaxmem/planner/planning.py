@@ -18,14 +18,14 @@ from jaxmem import trees
 from jaxmem.config.load import override, plain
 from jaxmem.errors import UserError
 from jaxmem.planner import costs
-from jaxmem.planner.arithmetic import equations
 from jaxmem.planner.breakdown import Built, step_row
 from jaxmem.planner.cache import Cache, fingerprint
-from jaxmem.planner.estimate import Estimate
+from jaxmem.planner.compiled.footprint import Footprint, compile_traced
 from jaxmem.planner.evaluation import EvaluatorPlan
-from jaxmem.planner.footprint import Footprint, compile_traced
 from jaxmem.planner.row import Row
 from jaxmem.planner.targets import Target, host_memory
+from jaxmem.planner.traced.arithmetic import equations
+from jaxmem.planner.traced.estimate import Estimate
 from jaxmem.step import ignored
 from jaxmem.step.builder import Step
 from jaxmem.step.settings import build_trainer

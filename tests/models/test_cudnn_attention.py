@@ -10,7 +10,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from support import relative_error, tiny_ijepa
 
 from jaxmem.models.attention import attend, chosen
-from jaxmem.planner.arithmetic import flops
+from jaxmem.planner.traced.arithmetic import flops
 from jaxmem.runtime.compiling import STAND_IN, Chip, tracing_for
 from jaxmem.step.builder import Step
 from jaxmem.step.scoring import Scorer

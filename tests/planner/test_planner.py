@@ -31,7 +31,7 @@ from jaxmem.config import load_config
 from jaxmem.errors import UserError
 from jaxmem.loop import memory, training
 from jaxmem.planner import Row, plan_function, planning, target_mesh, targets
-from jaxmem.planner.footprint import _refusal
+from jaxmem.planner.compiled.footprint import _refusal
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.search import max_batch, sweep
 from jaxmem.planner.targets import Target

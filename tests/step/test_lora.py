@@ -29,9 +29,9 @@ from jaxmem.config import load_config
 from jaxmem.config.load import plain
 from jaxmem.errors import UserError
 from jaxmem.loop.offline import evaluate
-from jaxmem.planner.arithmetic import flops
 from jaxmem.planner.cards import load as load_card
-from jaxmem.planner.estimate import Estimate
+from jaxmem.planner.traced.arithmetic import flops
+from jaxmem.planner.traced.estimate import Estimate
 from jaxmem.step import ema, lora, settings
 from jaxmem.step.builder import Step
 from jaxmem.step.state import TrainState

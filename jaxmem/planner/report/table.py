@@ -6,7 +6,7 @@ from typing import Any
 import tabulate
 
 from jaxmem.planner.row import PARTS, Row, part_label
-from jaxmem.planner.timing.timing_schedule import TIME_PARTS
+from jaxmem.planner.timing.schedule import TIME_PARTS
 from jaxmem.runtime import units
 
 _Column = tuple[str, Callable[[Row], object]]

@@ -18,10 +18,10 @@ from jaxmem.config.defaults import schema
 from jaxmem.config.keys import Situation
 from jaxmem.config.load import override, plain
 from jaxmem.errors import UserError
-from jaxmem.planner.estimate import Estimate
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.row import Row
 from jaxmem.planner.targets import Target
+from jaxmem.planner.traced.estimate import Estimate
 from jaxmem.step.settings import build_trainer
 
 MICROBATCH, OFFLOAD, _REMAT = "memory.microbatch", "memory.offload", "memory.remat"

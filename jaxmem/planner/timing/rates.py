@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from jaxmem.planner.cards import Card
-from jaxmem.planner.traffic import SENT
+from jaxmem.planner.compiled.traffic import SENT
 
 
 class Shares(NamedTuple):

@@ -21,11 +21,11 @@ from jaxmem.config.load import override
 from jaxmem.errors import UserError
 from jaxmem.loop import memory
 from jaxmem.planner import Row, cards, planning, targets
-from jaxmem.planner.estimate import Estimate
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.search import candidates, fit
-from jaxmem.planner.sketch import Sketch
 from jaxmem.planner.targets import Target
+from jaxmem.planner.traced.estimate import Estimate
+from jaxmem.planner.traced.sketch import Sketch
 from jaxmem.step.builder import Step
 
 pytestmark = pytest.mark.usefixtures("default_generator")

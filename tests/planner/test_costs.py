@@ -9,7 +9,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmem.losses import sigmoid_loss, softmax_loss
-from jaxmem.planner import Row, cards, costs, hlo, target_mesh, traffic
+from jaxmem.planner import Row, cards, costs, target_mesh
+from jaxmem.planner.compiled import hlo, traffic
 
 RING = [(i, (i + 1) % 8) for i in range(8)]
 MATMUL = 2 * 8 * 8 * 8

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmem.planner import hlo
+from jaxmem.planner.compiled import hlo
 
 SENT: dict[str, Callable[[int], float]] = {  # For each byte of the operands, among n devices.
     "all-reduce": lambda n: 2 * (n - 1) / n,

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxmem.planner import arithmetic
 from jaxmem.planner.cards import DTYPES
+from jaxmem.planner.traced import arithmetic
 from jaxmem.runtime.compiling import is_fused_attention
 
 _VIEWS = {"reshape", "squeeze", "transpose", "copy", "stop_gradient", "name", "sharding_constraint"}

@@ -11,7 +11,7 @@ import math
 import re
 from typing import NamedTuple
 
-from jaxmem.planner import hlo
+from jaxmem.planner.compiled import hlo
 from jaxmem.runtime.compiling import STAND_IN
 
 _DTYPES = {"bf16": "bfloat16", "f16": "float16"}

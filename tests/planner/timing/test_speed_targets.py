@@ -6,7 +6,7 @@ import pytest
 from support import tiny_config
 
 from jaxmem.config import load_config
-from jaxmem.planner.footprint import compile_traced
+from jaxmem.planner.compiled.footprint import compile_traced
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.targets import parse
 from jaxmem.step.builder import Step

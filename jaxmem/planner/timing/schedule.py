@@ -3,10 +3,10 @@
 import collections
 import dataclasses
 
-from jaxmem.planner import hlo, traffic
 from jaxmem.planner.cards import DTYPES, Card
-from jaxmem.planner.timing import rates as timing
-from jaxmem.planner.timing.timing_kernels import kernel
+from jaxmem.planner.compiled import hlo, traffic
+from jaxmem.planner.timing import rates
+from jaxmem.planner.timing.kernels import kernel
 
 TIME_PARTS = ("matmuls", "memory_bound", "launches", "communication", "host_transfer")
 _BACKGROUND = ("communication", "host_transfer")
@@ -23,14 +23,14 @@ whose length depends on the data, which are in the parts for one turn each.
 """
 
 
-def play(module: hlo.Module, card: Card, shares: timing.Shares = timing.FITTED) -> Tally:
+def play(module: hlo.Module, card: Card, shares: rates.Shares = rates.FITTED) -> Tally:
     """Returns the tally of one call of a GPU's or a CPU's program, on one of its devices."""
     return _Player(module, card, shares).computation(module.entry.name, {})
 
 
 def feed(tally: Tally, card: Card, size: int, *, ahead: bool) -> None:
     """Adds the wait for a device's arrays. Those sent ahead travel during the call before."""
-    travel = timing.transfer_seconds(card, size)
+    travel = rates.transfer_seconds(card, size)
     tally["host_transfer"] += max(0, travel - ahead * seconds(tally))
 
 
@@ -58,7 +58,7 @@ def add(total: Tally, more: Tally, times: int = 1) -> None:
 class _Player:
     module: hlo.Module
     card: Card
-    shares: timing.Shares
+    shares: rates.Shares
 
     def computation(self, name: str, state: hlo.Known) -> Tally:
         """Kernels run in the order of the text, one at a time.
@@ -95,11 +95,11 @@ class _Player:
             return max((self.computation(x, {}) for x in op.alternatives), key=seconds)
         moved, flops, dtype, transferred = kernel(self.module, within, name)
         if transferred:
-            time = timing.transfer_seconds(self.card, transferred)
-            return _tally(host_transfer=time, launches=timing.LAUNCH_SECONDS, moved=moved)
-        time = timing.kernel_seconds(self.card, moved, flops, dtype, self.shares)
-        cost = _tally(launches=timing.LAUNCH_SECONDS, moved=moved, **{dtype: flops})
-        cost["matmuls" if flops else "memory_bound"] = time - timing.LAUNCH_SECONDS
+            time = rates.transfer_seconds(self.card, transferred)
+            return _tally(host_transfer=time, launches=rates.LAUNCH_SECONDS, moved=moved)
+        time = rates.kernel_seconds(self.card, moved, flops, dtype, self.shares)
+        cost = _tally(launches=rates.LAUNCH_SECONDS, moved=moved, **{dtype: flops})
+        cost["matmuls" if flops else "memory_bound"] = time - rates.LAUNCH_SECONDS
         return cost
 
     def loop(self, op: hlo.Instruction, start: hlo.Known) -> Tally:
@@ -121,4 +121,4 @@ class _Player:
             group = traffic.group(self.module, op)
             devices, hosts = len(group), len({device // per_host for device in group})
         size = within.operand_bytes(op)
-        return timing.collective_seconds(self.card, kind, size, devices, hosts, self.shares)
+        return rates.collective_seconds(self.card, kind, size, devices, hosts, self.shares)

@@ -7,14 +7,13 @@ from typing import NamedTuple
 import jax
 
 from jaxmem import trees
-from jaxmem.planner.arithmetic import equations
 from jaxmem.planner.breakdown import device_bytes, resident_parts
 from jaxmem.planner.cards import Card
 from jaxmem.planner.costs import add_waiting
 from jaxmem.planner.row import Row
-from jaxmem.planner.sketch import Sketch
-from jaxmem.planner.timing import rates as timing
-from jaxmem.planner.timing import timing_schedule
+from jaxmem.planner.timing import rates, schedule
+from jaxmem.planner.traced.arithmetic import equations
+from jaxmem.planner.traced.sketch import Sketch
 from jaxmem.step.builder import Step
 from jaxmem.step.chunks import ON_DEVICE, Chunks
 
@@ -52,15 +51,15 @@ class Estimate(NamedTuple):
             sizes = [device_bytes(x) for x in jax.tree.leaves(program.arguments)]
             donated = len(jax.tree.leaves(program.arguments[0]))
             sketch = Sketch.of(program.traced, sizes, donated, card.platform, devices)
-            busy = sum(n * timing.kernel_seconds(card, *x) for x, n in sketch.kernels.items())
+            busy = sum(n * rates.kernel_seconds(card, *x) for x, n in sketch.kernels.items())
             busy += sum(
-                count * timing.collective_seconds(card, kind, size, devices)
+                count * rates.collective_seconds(card, kind, size, devices)
                 for (kind, size), count in sketch.collectives.items()
             )
-            offloading = timing.transfer_seconds(card, sketch.transferred)
+            offloading = rates.transfer_seconds(card, sketch.transferred)
             call = collections.defaultdict(float, matmuls=busy, host_transfer=offloading)
             add_waiting(call, step, program, card)
-            seconds += program.calls * timing_schedule.seconds(call)
+            seconds += program.calls * schedule.seconds(call)
             temporaries = max(temporaries, device_bytes(program.carried) + sketch.temporaries)
         params, moments = trees.flatten(step.state.variables.params), parts["optimizer_state"]
         chunks = Chunks(step.optimizer, params, step.state.optimizer, offloaded=True).abstract
@@ -69,7 +68,7 @@ class Estimate(NamedTuple):
             sum(equations(x.traced) for x in programs),
             moments,
             sum(sorted(map(device_bytes, chunks.values()))[-ON_DEVICE:]),
-            timing.transfer_seconds(card, 2 * moments),
+            rates.transfer_seconds(card, 2 * moments),
         )
 
     def offloading(self, parts: Collection[str], passes: int, prefetch: int) -> "Estimate":

@@ -12,13 +12,13 @@ from support import TOY, read_metrics
 from jaxmem import plan, train
 from jaxmem.config import load_config
 from jaxmem.errors import UserError
-from jaxmem.planner import Row, cards, costs, hlo, plan_function
+from jaxmem.planner import Row, cards, costs, plan_function
+from jaxmem.planner.compiled import hlo
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.report import table
 from jaxmem.planner.targets import Target
-from jaxmem.planner.timing import rates as timing
-from jaxmem.planner.timing import timing_schedule
-from jaxmem.planner.timing.timing_kernels import kernel
+from jaxmem.planner.timing import rates, schedule
+from jaxmem.planner.timing.kernels import kernel
 
 pytestmark = pytest.mark.usefixtures("default_generator")
 
@@ -26,13 +26,13 @@ CARD = cards.Card(
     *("round", "round", "gpu", 2**30),
     flops={"bfloat16": 1e12, "float16": 1e12, "float32": 5e11},
     bandwidth=1e11,
-    link_bandwidth=5e9 / timing.LINK_SHARE,
+    link_bandwidth=5e9 / rates.LINK_SHARE,
     network_bandwidth=1e9,
-    host_bandwidth=1e9 / timing.LINK_SHARE,
+    host_bandwidth=1e9 / rates.LINK_SHARE,
     devices_per_host=4,
 )
-HALF = timing.Shares(0.5, 0.5, 0.5)
-LAUNCH, HOP, FAR_HOP = timing.LAUNCH_SECONDS, timing.LINK_HOP_SECONDS, timing.NETWORK_HOP_SECONDS
+HALF = rates.Shares(0.5, 0.5, 0.5)
+LAUNCH, HOP, FAR_HOP = rates.LAUNCH_SECONDS, rates.LINK_HOP_SECONDS, rates.NETWORK_HOP_SECONDS
 X = "bf16[1000,1000]{1,0}"  # 2 MB.
 PASS = 4e6 / 5e10  # To read one such array and write another.
 MATMUL = 2e9 / 5e11 + PASS
@@ -46,8 +46,8 @@ def module(*lines, before="", devices=8):
 
 
 def parts(*lines, **options):
-    tally = timing_schedule.play(module(*lines, **options), CARD, HALF)
-    return pytest.approx({part: tally[part] for part in timing_schedule.TIME_PARTS if tally[part]})
+    tally = schedule.play(module(*lines, **options), CARD, HALF)
+    return pytest.approx({part: tally[part] for part in schedule.TIME_PARTS if tally[part]})
 
 
 @pytest.fixture(autouse=True)
@@ -161,9 +161,9 @@ def test_work_between_start_and_done_hides_a_collective(sync, hidden):
 
 @pytest.mark.parametrize(("ahead", "waited"), [(False, 3.0), (True, 2.0)])
 def test_a_batch_that_is_sent_ahead_travels_during_the_step_before(ahead, waited):
-    tally = timing_schedule.play(module(f"%y = {X} bitcast(%x)"), CARD)
+    tally = schedule.play(module(f"%y = {X} bitcast(%x)"), CARD)
     tally["matmuls"] = 1.0
-    timing_schedule.feed(tally, CARD, 3 * 10**9, ahead=ahead)
+    schedule.feed(tally, CARD, 3 * 10**9, ahead=ahead)
     assert tally["host_transfer"] == pytest.approx(waited)
 
 
@@ -178,7 +178,7 @@ def test_a_compiled_programs_kernels_hold_all_its_flops(target):
     args = [jax.ShapeDtypeStruct(shape, "float32", sharding=mesh) for shape in shapes]
     text = jax.jit(jax.grad(loss, (0, 1))).lower(*args).compile().as_text()
     convolution, matmul = 2 * (4 * 16 * 8 * 8) * (8 * 3 * 3), 2 * 64**3
-    assert timing_schedule.play(hlo.Module(text), CARD)["float32"] == 2 * convolution + 9 * matmul
+    assert schedule.play(hlo.Module(text), CARD)["float32"] == 2 * convolution + 9 * matmul
 
 
 @pytest.mark.compiler
@@ -187,7 +187,7 @@ def test_what_is_offloaded_is_charged_to_the_hosts_link_and_memory():
         return jax.device_put(x + 1, jax.memory.Space.Host)
 
     row = plan_function(f, jax.ShapeDtypeStruct((2**24,), "float32"), target="h100:1")
-    travel = timing.transfer_seconds(cards.load("h100"), 2**26)
+    travel = rates.transfer_seconds(cards.load("h100"), 2**26)
     assert row.time_parts["host_transfer"] == pytest.approx(travel, rel=0.02)
     assert row.host_bytes == 2**26
 
@@ -284,7 +284,7 @@ def test_the_measured_step_stands_beside_the_predicted_one():
 @pytest.mark.parametrize("broken", [False, True])
 def test_training_logs_the_prediction_and_can_do_without(broken, tmp_path, monkeypatch):
     if broken:
-        monkeypatch.setattr(timing_schedule, "play", lambda *_: 1 / 0)
+        monkeypatch.setattr(schedule, "play", lambda *_: 1 / 0)
     assert train.main([f"--config={TOY}", f"--workdir={tmp_path / 'run'}"]) == 0
     last = read_metrics(tmp_path / "run")[-1]
     assert last["img/sec/core"] > 0

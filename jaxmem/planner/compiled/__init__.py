@@ -1,0 +1,1 @@
+"""Compiles a program, and reads from the result its memory, instructions and collectives."""

@@ -1,0 +1,1 @@
+"""What a trace says without a compile: its FLOPs exactly, its memory and time roughly."""
