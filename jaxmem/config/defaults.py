@@ -7,11 +7,16 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxmem._released import DEFAULT_TRAINER, keys_taken
 from jaxmem.config import limits
 from jaxmem.config.keys import Choice, Lever, Number, choice, size
 from jaxmem.config.levers import ENGINE_LEVERS
 from jaxmem.runtime import plugins
+
+DEFAULT_TRAINER = "contrastive"
+"""For a config that names none. The package names no other method."""
+
+OWN_KEYS = "own_keys"
+"""Under this key, a migrated config lists the shared keys that its trainer serves itself."""
 
 DATA_KEYS: dict[str, Any] = {
     "name": "",
@@ -78,19 +83,37 @@ def _merge(base: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
 ENGINE_KEYS = _merge(_KEYS, ENGINE_LEVERS)
 
 
+def declared_keys(trainer: str) -> Mapping[str, Any] | None:
+    """Returns the trainer's `KEYS`, or None if it declares none."""
+    return getattr(plugins.trainer_module(trainer), "KEYS", None)
+
+
 def schema(trainer: str) -> tuple[dict[str, Any], bool]:
     """Returns the keys of the engine and a trainer, and whether the trainer declares its own."""
-    declared = getattr(plugins.trainer_module(trainer), "KEYS", None)
+    declared = declared_keys(trainer)
     keys = _merge(ENGINE_KEYS, declared or {}) | {"trainer": plugins.resolve(trainer)}
     if declared and "lora" in declared:  # It is then the trainer's alone.
         keys["lora"] = declared["lora"]
     return keys, declared is not None
 
 
+def has_own_lora(config: Mapping[str, Any]) -> bool:
+    """Whether `lora` is a key of the trainer's. The shared section always has `whole`."""
+    if "lora" not in config:
+        return False
+    return not (isinstance(config["lora"], Mapping | ConfigDict) and "whole" in config["lora"])
+
+
+def undeclared_own_keys(config: Mapping[str, Any]) -> list[str]:
+    """Returns the shared keys that a trainer without `KEYS` serves itself."""
+    own = list(config.get(OWN_KEYS, ()))
+    return [*own, "lora"] if has_own_lora(config) else own
+
+
 def engine_value(config: ConfigDict, key: str) -> Any:
-    """Returns `config[key]`, or None if the trainer declares that key and so serves it itself."""
-    declared = getattr(plugins.trainer_module(config.trainer), "KEYS", None)
-    own = keys_taken(config.to_dict()) if declared is None else declared
+    """Returns `config[key]`, or None if the trainer has that key and so serves it itself."""
+    declared = declared_keys(config.trainer)
+    own = undeclared_own_keys(config) if declared is None else declared
     return None if key in own else config[key]
 
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxmem import _released, trees
+from jaxmem import trees
 from jaxmem.config import durations, ported
-from jaxmem.config.defaults import DATA_KEYS, default_values, schema
+from jaxmem.config.defaults import DATA_KEYS, default_values, schema, undeclared_own_keys
 from jaxmem.config.values import checked, from_text
 from jaxmem.errors import UserError, in_file, unknown
 from jaxmem.runtime import plugins
@@ -94,7 +94,7 @@ def override(config: Any, overrides: Mapping[str, Any], *, report: bool = False)
         overrides = {key: x for key, x in overrides.items() if key not in theirs}
     dropped = ported.translate(values, keys, problems)
     if not declared:  # The trainer's own keys are then whatever the config file has.
-        keys = _with_extra(keys, values) | _released.keys_taken(values)
+        keys = _with_extra(keys, values) | dict.fromkeys(undeclared_own_keys(values))
     _check_eval_names(values.get("evals"), overrides)
     for key, value in overrides.items():
         _assign(values, keys, key, value)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jaxmem._released import DEFAULT_TRAINER
+from jaxmem.config.defaults import DEFAULT_TRAINER
 from jaxmem.config.levers import REMATS
 from jaxmem.errors import UserError, unknown
 from jaxmem.runtime import plugins

@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxmem import _released, trees
+from jaxmem import trees
 from jaxmem.config.defaults import engine_value
 from jaxmem.config.load import plain
 from jaxmem.errors import UserError
@@ -24,7 +24,7 @@ def rescale(config: ConfigDict) -> tuple[ConfigDict, list[str]]:
     old, values = _by_name(plain(config)), plain(config)
     untrusted = config.trainer.startswith(plugins.UNTRUSTED)
     trainer = None if untrusted else plugins.trainer_module(config.trainer)
-    momenta = getattr(trainer, "MOMENTA", _released.MOMENTA)
+    momenta = getattr(trainer, "MOMENTA", ())
     if trainer and engine_value(config, "ema_decay"):
         momenta = [*momenta, "ema_decay"]
     try:

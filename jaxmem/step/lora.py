@@ -16,8 +16,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxmem import trees
-from jaxmem._released import has_own_lora
-from jaxmem.config.defaults import engine_value
+from jaxmem.config.defaults import engine_value, has_own_lora
 from jaxmem.errors import UserError
 from jaxmem.step.rules import matches
 from jaxmem.trainer import Clock, Context, Trainer, Variables

@@ -5,7 +5,6 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxmem import _released
 from jaxmem.config import levers
 from jaxmem.config.defaults import ENGINE_KEYS, schema
 from jaxmem.config.keys import Situation
@@ -18,10 +17,7 @@ from jaxmem.trainer import Trainer
 
 def build_trainer(config: ConfigDict) -> Trainer:
     """Returns what the config's trainer builds."""
-    module = plugins.trainer_module(config.trainer)
-    if getattr(module, "API_VERSION", 1) != 2 and (known := _released.known_levers(config)):
-        config = override(config, known)
-    trainer = module.build(config)
+    trainer = plugins.trainer_module(config.trainer).build(config)
     if not isinstance(trainer, Trainer):
         raise UserError(f"build() in {config.trainer} must return a jaxmem.trainer.Trainer.")
     return trainer

@@ -1,8 +1,5 @@
 """Hugging Face and big_vision checkpoints, in and out."""
 
-import sys
-
-from jaxmem import _released
 from jaxmem.runtime.hub import Repo, write_json, write_tensors
 from jaxmem.weights import hf_towers, names
 from jaxmem.weights.positions import resize_grid
@@ -28,5 +25,3 @@ __all__ = [
     "write_tensors",
     "write_tokenizer",
 ]
-
-_released.add_old_modules(sys.modules[__name__])

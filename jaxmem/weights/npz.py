@@ -12,10 +12,10 @@ import numpy as np
 from etils import epath
 
 from jaxmem import trees
-from jaxmem._released import upgraded
 from jaxmem.errors import UserError
 from jaxmem.trainer import Variables
 from jaxmem.weights import names
+from jaxmem.workdir.migrations import upgraded
 
 _UNREADABLE = (OSError, ValueError, EOFError, ImportError, zipfile.BadZipFile, zlib.error)
 

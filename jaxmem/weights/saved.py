@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from jaxmem import trees
-from jaxmem._released import has_own_lora
 from jaxmem.config import durations
-from jaxmem.config.defaults import ENGINE_KEYS
+from jaxmem.config.defaults import ENGINE_KEYS, has_own_lora
 from jaxmem.config.load import plain
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins

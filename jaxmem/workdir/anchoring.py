@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,3 +61,9 @@ def _is_file(path: Path) -> bool:
 
 def _is_tokenizer(path: Path) -> bool:
     return any(any(glob.iglob(pattern, root_dir=path)) for pattern in _TOKENIZER_FILES)
+
+
+def is_same_source(stored: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    """Whether a config's data is a run's, which may have moved to another folder."""
+    paths = stored["path"], anchored(dict(given), [Path.cwd()])["path"]
+    return stored["name"] == given["name"] and len({Path(path).name for path in paths}) == 1

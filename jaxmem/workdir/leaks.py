@@ -12,7 +12,7 @@ from jaxmem.config.load import override, plain
 from jaxmem.data.splits import Data, for_evaluator, leak
 from jaxmem.errors import UserError
 from jaxmem.workdir import runs
-from jaxmem.workdir.anchoring import anchored
+from jaxmem.workdir.anchoring import anchored, is_same_source
 from jaxmem.workdir.checkpoint import saved_steps
 
 _CHOOSING_KEYS = ("split", "holdout", "image_key")
@@ -69,7 +69,7 @@ def with_runs_holdout(
     stored, given = runs.stored_data(workdir, step), plain(config.input.data)
     if not (given["name"] or given["path"]):
         keys = list(stored)
-    elif runs.is_same_source(stored, given):
+    elif is_same_source(stored, given):
         keys = list(_CHOOSING_KEYS)
     else:
         return config

@@ -3,23 +3,17 @@
 import logging
 import re
 import shlex
-from pathlib import Path
-from typing import Any
 
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxmem import _released
 from jaxmem.config import levers
 from jaxmem.config.defaults import engine_value, schema
 from jaxmem.config.durations import Timescale
-from jaxmem.config.load import override, plain
 from jaxmem.config.rescale import rescale
-from jaxmem.data.splits import with_defaults
 from jaxmem.errors import UserError
 from jaxmem.step.builder import Step
-from jaxmem.workdir import runs
-from jaxmem.workdir.anchoring import anchored
+from jaxmem.workdir import migrations, runs
 from jaxmem.workdir.best import Best
 from jaxmem.workdir.checkpoint import TrainingData, saved_steps
 from jaxmem.workdir.storage_faults import names_in, reported
@@ -37,27 +31,8 @@ def with_edition(workdir: epath.Path, config: ConfigDict, step: int = 0) -> Conf
     with reported(f"read {workdir}"):
         if not saved_steps(workdir):
             return config
-        old, new = runs.stored_data(workdir, step), plain(config.input.data)
-    edition = old["edition"]
-    if edition > new["edition"] or not runs.is_same_source(old, new):
-        return config
-    keys = ["input.data.edition"]
-    for name, entry in plain(config.evals).items():  # Or a held-out split would take in others.
-        for key, data in entry.items() if isinstance(entry, dict) else ():
-            if key.endswith("data") and isinstance(data, dict) and _rereads(data, new, edition):
-                keys.append(f"evals.{name}.{key}.edition")
-    return override(config, dict.fromkeys(keys, edition))
-
-
-def _rereads(data: dict[str, Any], trained: dict[str, Any], edition: int) -> bool:
-    """Whether an evaluator's data names the training data itself, in a later edition."""
-    data = with_defaults(data)
-    if data["edition"] <= edition:
-        return False
-    if not trained["path"]:
-        return not data["path"] and data["name"] == trained["name"]
-    paths = (anchored({"path": str(x["path"])}, [Path.cwd()])["path"] for x in (data, trained))
-    return data["path"] == trained["path"] or len(set(paths)) == 1
+        stored_data = runs.stored_data(workdir, step)
+    return migrations.with_edition(stored_data, config)
 
 
 def stored_keep_best(workdir: epath.Path) -> str:
@@ -71,7 +46,7 @@ def check_config(
 ) -> None:
     """Shows the changes that would alter the run, and refuses them unless they are confirmed."""
     free = [key for key, x in levers.among(schema(config.trainer)[0]).items() if x.resumable]
-    changes = runs.changes(workdir, config, "|".join([_FREE, _released.RESUMABLE, *free]))
+    changes = runs.changes(workdir, config, "|".join([_FREE, *free]))
     changed = "".join(map(str, changes))
     if old.examples not in (0, new.examples):
         changed += f"\n  examples in input.data: were {old.examples:,}, are {new.examples:,}"
@@ -116,11 +91,11 @@ def endangered(workdir: epath.Path, config: ConfigDict) -> set[int]:
     if (old.name, old.sign) != (new.name, new.sign) or _scores_otherwise(workdir, config):
         old.read(workdir)
         found.add(old.among(steps))
-    is_first_release = not runs.read_origin(workdir).token
-    if is_first_release and old.sign < 0 and stored["keep_best"] == old.name:
-        highest = Best(f"max:{old.name}")  # It kept that one, whatever the metric's name.
-        highest.read(workdir)
-        found.add(highest.among(steps))
+    token = runs.read_origin(workdir).token
+    applied = Best(migrations.keep_best_as_applied(stored_keep_best(workdir), token))
+    if applied.sign != old.sign:
+        applied.read(workdir)
+        found.add(applied.among(steps))
     return found - {0}
 
 

@@ -14,11 +14,11 @@ from etils.epath import backend
 from ml_collections import ConfigDict
 
 from jaxmem import trees
-from jaxmem._released import upgraded
+from jaxmem.config.defaults import declared_keys
 from jaxmem.config.load import override, plain
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins, registry
-from jaxmem.workdir import exact_values
+from jaxmem.workdir import exact_values, migrations
 from jaxmem.workdir.anchoring import anchored
 from jaxmem.workdir.exact_values import as_json
 from jaxmem.workdir.storage_faults import names_in, reported
@@ -124,15 +124,18 @@ def read_config(
     """
     values = stored_config(workdir, step)
     values["trainer"] = trainer or plugins.vetted(values["trainer"])
-    untrusted = values["trainer"].startswith(plugins.UNTRUSTED)
-    return ConfigDict(values).lock() if untrusted else override(values, {})
+    if values["trainer"].startswith(plugins.UNTRUSTED):
+        return ConfigDict(values).lock()
+    if declared_keys(values["trainer"]) is None:
+        values = migrations.with_own_keys(values)
+    return override(values, {})
 
 
 def stored_config(workdir: epath.Path, step: int | None = None) -> dict[str, Any]:
     """Returns the values of `read_config` unchecked, or raises if `workdir` is not a run's."""
     try:
         text = _file(workdir, CONFIG, step).read_text()
-        values = json.loads(text, object_hook=upgraded)
+        values = json.loads(text, object_hook=migrations.upgraded)
     except (OSError, ValueError) as error:
         raise UserError(f"{workdir} is not the workdir of a training run: {error}") from error
     if not isinstance(values, dict) or not isinstance(values.get("trainer"), str):
@@ -171,12 +174,6 @@ def stored_data(workdir: epath.Path, step: int | None = None) -> dict[str, Any]:
     """Returns the run's `input.data`, with absolute paths."""
     data = stored_config(workdir, step)["input"]["data"]
     return anchored(data, start_folders(workdir, step))
-
-
-def is_same_source(stored: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
-    """Whether a config's data is the `stored_data`, which may have moved to another folder."""
-    paths = stored["path"], anchored(dict(given), [Path.cwd()])["path"]
-    return stored["name"] == given["name"] and len({Path(path).name for path in paths}) == 1
 
 
 class Change(NamedTuple):

@@ -20,7 +20,6 @@ from .objectives import LOSSES
 # isort: split
 from . import evaluator  # noqa: F401  It registers.
 
-API_VERSION = 2
 KEYS = {
     "model": vit.MODEL_KEYS,
     "num_classes": size(None, limits.VOCABULARY),

@@ -19,7 +19,6 @@ from . import bias, duplicates, hf, hf_export, model_init, npz, ported, two_towe
 # isort: split
 from . import retrieval, zeroshot  # noqa: F401  They register their evaluators.
 
-API_VERSION = 2
 KEYS = {
     "model": two_towers.MODEL_KEYS,
     "loss": {

@@ -22,7 +22,6 @@ from .unet import UNITS, UNet, student_params
 # isort: split
 from . import evaluators  # noqa: F401  They register.
 
-API_VERSION = 2
 KEYS = {
     "model": MODEL_KEYS,
     "loss": {"denoising": Number(1.0), "output": Number(1.0), "feature": Number(1.0)},

@@ -18,7 +18,6 @@ from . import hf
 from .block_masks import BlockMasks
 from .models import INITS, PatchEncoder, Predictor, sincos_positions
 
-API_VERSION = 2
 KEYS = {
     "model": {
         "image": model_keys.IMAGE_KEYS | {"epsilon": Number(1e-6)},

@@ -22,7 +22,6 @@ from .ops import IGNORED
 # isort: split
 from . import evaluator  # noqa: F401  It registers.
 
-API_VERSION = 2
 KEYS = {
     "model": {
         "num_classes": Number(21, low=2, high=IGNORED + 1),

@@ -9,7 +9,6 @@ from etils import epath
 from loss_reference import dense
 from support import (
     DIGITS,
-    ROOT,
     assert_trees_close,
     controls,
     random_batch,
@@ -110,7 +109,7 @@ def test_the_step_with_microbatches_matches_the_dense_reference(kind):
 
 def test_a_released_fine_tuning_run_resumes_with_one_flag(tmp_path):
     workdir, name = epath.Path(tmp_path), "configs/siglip_finetune.py"
-    runs.write_config(workdir, load_config(f"{ROOT}/tests/released/{name}"))
+    runs.write_config(workdir, load_config(name, {"loss.duplicates": "negative"}))
     changed = runs.differences(workdir, load_config(name), "")
     assert changed.strip() == "loss.duplicates: was 'negative', is 'ignore'"
     assert not runs.differences(workdir, load_config(name, {"loss.duplicates": "negative"}), "")
