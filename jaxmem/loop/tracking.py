@@ -32,7 +32,7 @@ class Tracker:
         try:
             from wandb import init
         except ImportError:
-            raise UserError("The key wandb needs an extra: pip install 'jaxmem[wandb]'") from None
+            raise UserError("The key wandb needs a package: pip install wandb") from None
         self._init, known = init, inspect.signature(init).parameters
         for key in self._arguments.keys() - known.keys():
             raise unknown("argument of wandb.init", key, known)

@@ -58,7 +58,7 @@ def locate(path: str) -> epath.Path:
         try:
             listings = backend.fsspec_backend.fs(path).dircache
         except ImportError:
-            raise UserError(f"{path} needs the extra gcs: pip install 'jaxmem[gcs]'") from None
+            raise UserError(f"{path} needs a package: pip install gcsfs") from None
         listings.use_listings_cache = False  # It would hide what TensorStore and other hosts write.
         listings.clear()
     elif "://" in path:

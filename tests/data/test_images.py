@@ -116,7 +116,7 @@ def test_heic_without_its_package_names_the_extra(monkeypatch):
     image_formats._heif.cache_clear()
     with pytest.raises(BadImageError) as caught:
         decode(file.getvalue())
-    assert "jaxmem[heic]" in caught.value.reason
+    assert "pip install pillow-heif" in caught.value.reason
 
 
 def test_much_text_in_a_png_is_no_damage_up_to_a_bound():

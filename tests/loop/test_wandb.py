@@ -100,6 +100,6 @@ def test_mistakes_are_refused_before_the_first_step(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="None or a dict"):
         train(tmp_path, wandb="mine")
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(UserError, match=r"pip install 'jaxmem\[wandb\]'"):
+    with pytest.raises(UserError, match="pip install wandb"):
         train(tmp_path, wandb={})
     assert not [*tmp_path.iterdir()]

@@ -160,7 +160,7 @@ def _heif() -> tuple[str, ...]:
     try:
         import pillow_heif
     except ImportError:
-        reason = "HEIC or HEIF image, which needs pillow-heif: pip install 'jaxmem[heic]'"
+        reason = "HEIC or HEIF image, which needs: pip install pillow-heif"
         raise BadImageError(reason) from None
     pillow_heif.register_heif_opener()
     return ("HEIF",)
