@@ -4,7 +4,7 @@ import io
 import tarfile
 
 from jaxmem.data.opening import open_source
-from jaxmem.data.source import BadRecord, read
+from jaxmem.data.source import BadRecord
 
 
 def write(root, contents):
@@ -34,7 +34,7 @@ def pairs(source):
     """Returns (image, caption) for each record, or the reason that it is refused."""
     return [
         x.reason if isinstance(x, BadRecord) else (x["image"].decode(), x.get("caption"))
-        for x in read(source, range(len(source)))
+        for x in source.read(range(len(source)))
     ]
 
 

@@ -7,52 +7,18 @@ import os
 import posixpath
 import re
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, cast, runtime_checkable
+from typing import Any
 
 import numpy as np
 
 from jaxmem.data import splits
+from jaxmem.data.folders.listing import Listing, stem
 from jaxmem.data.pixels import images
-from jaxmem.data.source import InFiles, Source
+from jaxmem.data.source import NO_MARKS, Source
 from jaxmem.data.storage import files
-from jaxmem.data.storage.listing import Listing, stem
-from jaxmem.data.subset import subset
-
-NONE = np.array([], str)
-"""The marks of a source that has none."""
+from jaxmem.data.subset import Subset
 
 _MOST_LISTS = 200
-
-
-@runtime_checkable
-class Marked(Protocol):
-    """A source whose records may name their own split, as in a column called `split`."""
-
-    def split_marks(self) -> np.ndarray:
-        """Returns the text of each record's split. The array is empty if no record has one."""
-
-
-@runtime_checkable
-class Tabled(Protocol):
-    """A table, whose rows may name images in folders like `train` and `test`."""
-
-    def folder_marks(self) -> np.ndarray:
-        """Returns that folder for each row. The array is empty unless both kinds occur."""
-
-
-@runtime_checkable
-class Repeating(Protocol):
-    """A table or Parquet file, in which rows of different splits may show one image."""
-
-    def image_ids(self) -> Iterable[Hashable]:
-        """Gives each row a value that only the rows of the same image share."""
-
-
-@runtime_checkable
-class Chosen(Protocol):
-    """A source that was opened as the split of this name."""
-
-    split: str
 
 
 def select(
@@ -65,23 +31,20 @@ def select(
     """
     if data["edition"] < 3 or data["split"] == splits.ALL:
         return source
-    marks = source.split_marks() if isinstance(source, Marked) else NONE
-    if not marks.size and not isinstance(source, Chosen):
-        if listing and isinstance(source, InFiles):
-            marks = _in_folder(source, listing)
-        elif isinstance(source, Tabled):
-            marks = source.folder_marks()
+    marks = source.split_marks()
+    if not marks.size and not source.split:
+        marks = _in_folder(source, listing) if listing else source.folder_marks()
     if not marks.size:
         return source
-    if isinstance(source, Chosen) and splits.is_test(data["split"]):
+    if source.split and splits.is_test(data["split"]):
         data = {**data, "named": True}
     keep = splits.choose_rows(marks, data, where)
     is_test = np.isin(marks, list(filter(splits.is_test, np.unique(marks).tolist())))
-    if isinstance(source, Repeating) and is_for_training(data) and is_test.any():
-        ids = list(source.image_ids())
+    ids = source.image_ids() if is_for_training(data) and is_test.any() else None
+    if ids is not None:
         tested = set(itertools.compress(ids, is_test))
         keep[keep] = untested(itertools.compress(ids, keep), tested, where)
-    return chosen_as(source if keep.all() else subset(source, keep), data["split"])
+    return chosen_as(source if keep.all() else Subset(source, keep), data["split"])
 
 
 def is_for_training(data: Mapping[str, Any]) -> bool:
@@ -109,31 +72,33 @@ def untested(ids: Iterable[Hashable], tested: Collection[Hashable], where: str) 
 
 
 def chosen_as(source: Source, split: str) -> Source:
-    """Notes on the source which split it is, and so makes it `Chosen`."""
-    cast(Chosen, source).split = split
+    """Notes on the source which split it is."""
+    source.split = split
     return source
 
 
 def names_split(source: Source, data: Mapping[str, Any]) -> bool:
     """Whether some records of the source are themselves marked with `data.split`."""
-    cells = set(source.split_marks().tolist()) if isinstance(source, Marked) else set()
+    cells = set(source.split_marks().tolist())
     return bool(splits.matching(cells, data["split"], data["edition"]))
 
 
 def joined(parts: Sequence[np.ndarray], sizes: Sequence[int]) -> np.ndarray:
     """Returns the marks of several files in turn, of which some may have none."""
     if not any(part.size for part in parts):
-        return NONE
+        return NO_MARKS
     pairs = zip(parts, sizes, strict=True)
     return np.concatenate([part if part.size else np.full(size, "") for part, size in pairs])
 
 
-def _in_folder(source: InFiles, listing: Listing) -> np.ndarray:
+def _in_folder(source: Source, listing: Listing) -> np.ndarray:
     root = os.path.normpath(listing.path) + "/"
     paths = (os.path.normpath(path) for path in source.image_paths())
     names = [x.removeprefix(root) if x.startswith(root) else posixpath.basename(x) for x in paths]
+    if not names:
+        return NO_MARKS
     marks = _from_lists(names, listing) or splits.path_marks(names, images=True)
-    return np.array(marks, str) if any(map(splits.is_test, set(marks))) else NONE
+    return np.array(marks, str) if any(map(splits.is_test, set(marks))) else NO_MARKS
 
 
 def _from_lists(names: Sequence[str], listing: Listing) -> list[str]:

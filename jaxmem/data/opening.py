@@ -8,17 +8,16 @@ from typing import Any, TypeVar
 
 from jaxmem.config.defaults import DATA_KEYS
 from jaxmem.data import holdout, paths, splits
-from jaxmem.data.marks import Chosen
 from jaxmem.data.mixture import Mixture
 from jaxmem.data.shards.counts import EXACT
 from jaxmem.data.shards.sharded import Sharded
-from jaxmem.data.source import Source
+from jaxmem.data.source import Examples, Source, as_source
 from jaxmem.data.subset import Subset
 from jaxmem.errors import UserError, unknown
 from jaxmem.runtime.registry import Registry
 
-_Opener = TypeVar("_Opener", bound=Callable[[dict[str, Any]], Source])
-_NAMED = Registry[Callable[[dict[str, Any]], Source]]()
+_Opener = TypeVar("_Opener", bound=Callable[[dict[str, Any]], Examples])
+_NAMED = Registry[Callable[[dict[str, Any]], Examples]]()
 _MANY_PARTS = 16
 """More files of one pattern are shuffled as one source, as interleaving takes time for each."""
 
@@ -108,12 +107,12 @@ def _open(data: Mapping[str, Any], training: bool) -> Source:
             parts += opened
             groups.append(len(opened))
     elif opener := _NAMED.find(where):
-        parts = [opener(whole)]
+        parts = [as_source(opener(whole))]
     else:
         from jaxmem.data.tfds.tfds_source import open_tfds  # TFDS takes seconds to import.
 
         parts = [open_tfds(whole)]
-    has_split = stored in ("train", splits.ALL) or all(isinstance(x, Chosen) for x in parts)
+    has_split = stored in ("train", splits.ALL) or all(x.split for x in parts)
     if data["path"] and not has_split:
         raise UserError(
             f'{where} has no split {split!r}. Its one split is "train"; data.holdout=0.1 sets a '
@@ -142,7 +141,7 @@ def _mixed(parts: list[Source], groups: list[int], weights: list[float], edition
     remaining, weighted = iter(parts), list[tuple[Source, float]]()
     for count, weight in zip(groups, weights, strict=True):
         group = list(itertools.islice(remaining, count))
-        if count > _MANY_PARTS and edition > 1 and not any(hasattr(x, "blocks") for x in group):
+        if count > _MANY_PARTS and edition > 1 and not any(x.blocks is not None for x in group):
             group = [Mixture(group)]
         weighted += [(part, weight) for part in group]
     return Mixture(*zip(*weighted, strict=True))

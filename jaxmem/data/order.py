@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmem.data import notices
-from jaxmem.data.source import Source
 from jaxmem.errors import UserError
 
 SHARDS_AT_ONCE = 8
@@ -155,15 +154,12 @@ class CountedWhenReached:
         self._total = total
 
 
-def record_at(source: Source, seed: int, position: int, *, mixed: bool = False) -> int:
-    """Follows the source's own order if it has one, else shuffles all records anew in each epoch.
+def shuffled(count: int, seed: int, position: int, *, mixed: bool = False) -> int:
+    """Returns the record at a position, when all `count` are shuffled anew in each epoch.
 
     A source that is `mixed` with others has another permutation than it has alone. Neither is
     better, but runs on disk have followed each, and must resume in the same order.
     """
-    if hasattr(source, "record_at"):
-        return int(source.record_at(seed, position))
-    count = len(source)
     epoch, index = divmod(position, count)
     if mixed or count < _SMALL_SOURCE:
         return int(_permutation(seed, epoch, count, mixed)[index])

@@ -11,11 +11,11 @@ import braceexpand
 
 from jaxmem.data import marks, splits
 from jaxmem.data.folders import layouts
+from jaxmem.data.folders.listing import Listing, is_parquet, is_shard
 from jaxmem.data.folders.mask_folder import MaskFolderSource
 from jaxmem.data.shards.tars import ShardSource
 from jaxmem.data.source import Source
 from jaxmem.data.storage import files
-from jaxmem.data.storage.listing import Listing, is_parquet, is_shard
 from jaxmem.data.subset import Subset
 from jaxmem.data.tables import annotations, table
 from jaxmem.data.tables.table_file import TableFile

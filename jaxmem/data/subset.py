@@ -7,28 +7,30 @@ from typing import Any
 
 import numpy as np
 
-from jaxmem.data import fingerprint
-from jaxmem.data import source as records
 from jaxmem.data.order import Blocks
 from jaxmem.data.source import BadRecord, Example, Source
 
 
-def subset(source: Source, keep: np.ndarray) -> "Subset":
-    """Returns the records where `keep` is true."""
-    sharded = hasattr(source, "blocks") and getattr(source, "locality", None)
-    return ShardedSubset(source, keep) if sharded else Subset(source, keep)
+class Subset(Source):
+    """The records of a source where `keep` is true. It pickles as one bit for each.
 
+    If the `whole` source is trained on shard by shard, so is the subset.
+    """
 
-class Subset:
-    """The records of a source where `keep` is true. It pickles as one bit for each."""
+    reads_in_bulk = True
 
-    split: str
-    """Set only if the records were chosen by `data.split`."""
-
-    def __init__(self, source: Source, keep: np.ndarray) -> None:
-        self.whole, self._bits, self._count = source, np.packbits(keep), int(keep.sum())
-        self.class_names = getattr(source, "class_names", [])
-        self.label_numbers = getattr(source, "label_numbers", [])
+    def __init__(self, whole: Source, keep: np.ndarray) -> None:
+        self.whole = whole
+        self._bits = np.packbits(keep)
+        self._count = int(keep.sum())
+        self.class_names = whole.class_names
+        self.label_numbers = whole.label_numbers
+        self.remote = whole.remote
+        if whole.blocks is not None and whole.locality is not None:
+            spans = itertools.pairwise(whole.blocks.starts)
+            sizes = [int(keep[start:stop].sum()) for start, stop in spans]
+            self.blocks = Blocks(sizes, whole.blocks.resample, whole.blocks.edition)
+            self.locality = self.blocks.locality
 
     @functools.cached_property
     def indices(self) -> np.ndarray:
@@ -44,28 +46,24 @@ class Subset:
     def __getitem__(self, index: int) -> Example:
         return self.whole[int(self.indices[index])]
 
-    def __getitems__(self, indices: Sequence[int]) -> Sequence[Example | BadRecord]:
-        return records.read(self.whole, [int(self.indices[index]) for index in indices])
+    def read(self, indices: Sequence[int]) -> Sequence[Example | BadRecord]:
+        return self.whole.read([int(self.indices[index]) for index in indices])
+
+    def expect(self, index: int) -> None:
+        if self.blocks is not None:
+            self.whole.expect(int(self.indices[index]))
 
     def record_name(self, index: int) -> str:
-        return records.record_name(self.whole, int(self.indices[index]))
+        return self.whole.record_name(int(self.indices[index]))
+
+    def record_at(self, seed: int, position: int, *, mixed: bool = False) -> int:
+        if self.blocks is not None:
+            return self.blocks.record_at(seed, position)
+        return super().record_at(seed, position, mixed=mixed)
 
     def excerpts(self) -> Iterator[bytes]:
         yield self._bits.tobytes()
-        yield from fingerprint.excerpts(self.whole)
+        yield from self.whole.excerpts()
 
-
-class ShardedSubset(Subset):
-    """A subset that is still trained on shard by shard."""
-
-    def __init__(self, source: Any, keep: np.ndarray) -> None:
-        super().__init__(source, keep)
-        sizes = [int(keep[a:b].sum()) for a, b in itertools.pairwise(source.blocks.starts)]
-        self.blocks = Blocks(sizes, source.blocks.resample, source.blocks.edition)
-        self.locality = self.blocks.locality
-
-    def expect(self, index: int) -> None:
-        self.whole.expect(int(self.indices[index]))  # type: ignore[attr-defined]
-
-    def record_at(self, seed: int, position: int) -> int:
-        return self.blocks.record_at(seed, position)
+    def image_hashes(self) -> np.ndarray:
+        return self.whole.image_hashes()[self.indices]

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jaxmem.data.loader.batching import describe, load_batch
 from jaxmem.data.loader.screening import usable_records
 from jaxmem.data.pp import Pipeline
-from jaxmem.data.source import BadRecord, Example, Source, read
+from jaxmem.data.source import BadRecord, Example, Examples, as_source
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Model
 from jaxmem.runtime import hosts
@@ -39,7 +39,7 @@ class Feed:
 
     def __init__(
         self,
-        source: Source,
+        source: Examples,
         pipeline: Pipeline,
         keys: Sequence[str],
         batch_size: int,
@@ -47,6 +47,7 @@ class Feed:
         *,
         screen_pp: bool = False,
     ) -> None:
+        source = as_source(source)
         self._records = usable_records(source, pipeline if screen_pp else None)
         self.count = len(self._records)
         self._source, self._pipeline, self._keys, self._mesh = source, pipeline, keys, mesh
@@ -85,7 +86,7 @@ class Feed:
         """Yields every example as it is stored, before preprocessing, on every host."""
         for start in range(0, self.count, _READ_AT_ONCE):
             indices = self._records[start : start + _READ_AT_ONCE].tolist()
-            for index, example in zip(indices, read(self._source, indices), strict=True):
+            for index, example in zip(indices, self._source.read(indices), strict=True):
                 if isinstance(example, BadRecord):
                     fault = describe(self._source, index, example)
                     raise UserError(f"Cannot use {fault}. Repair or remove it.")

@@ -9,7 +9,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxmem.data import BadRecord, Example, Source, open_for_training, open_source, parse_pp
-from jaxmem.data import source as records
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Model, Options
 from jaxmem.evaluators.class_matching import match_classes
@@ -55,7 +54,7 @@ def open_fit_and_test(
     if known and _uses_own_label(fit.pp) and _uses_own_label(test.pp):
         test_source = _numbered_as(test_source, known, "The data to fit to")
     elif _uses_own_label(fit.pp) and _uses_own_label(test.pp):
-        numbers = getattr(fit_source, "label_numbers", ())
+        numbers = fit_source.label_numbers
         count = max(numbers) + 1 if numbers else len(_class_names(test_source))
         test_source = _by_number(test_source, count, "The data to fit to")
     return _labelled(fit_source, fit, config, mesh), _labelled(test_source, test, config, mesh)
@@ -76,7 +75,7 @@ def _uses_own_label(pp: str) -> bool:
 
 
 def _class_names(source: Source) -> list[str]:
-    return list(getattr(source, "class_names", ()))
+    return list(source.class_names)
 
 
 def _are_numbers(names: Sequence[str]) -> bool:
@@ -108,7 +107,7 @@ def _numbered_as(source: Source, known: list[str], owner: str) -> Source:
     """Returns the source with each label as the place of its class in `known`."""
     names = _class_names(source)
     # A table's label 10 is the class of the folder "10", which sorts before "2".
-    numbers = [number for number in getattr(source, "label_numbers", ()) if number >= 0]
+    numbers = [number for number in source.label_numbers if number >= 0]
     own = dict(enumerate(names)) or {number: str(number) for number in numbers}
     places = match_classes(list(own.values()), known)
     found = {label: place for label, place in zip(own, places, strict=True) if place is not None}
@@ -128,7 +127,7 @@ def _numbered_as(source: Source, known: list[str], owner: str) -> Source:
     raise UserError(f"{owner} lacks the classes {', '.join(missing[:5])}.")
 
 
-class _Renumbered:
+class _Renumbered(Source):
     def __init__(self, source: Source, numbers: dict[int, int]) -> None:
         self._source, self._numbers = source, numbers
 
@@ -138,12 +137,12 @@ class _Renumbered:
     def __getitem__(self, index: int) -> Example:
         return self._renumbered(self._source[index])
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Example | BadRecord]:
-        found = records.read(self._source, indices)
+    def read(self, indices: Sequence[int]) -> list[Example | BadRecord]:
+        found = self._source.read(indices)
         return [x if isinstance(x, BadRecord) else self._renumbered(x) for x in found]
 
     def record_name(self, index: int) -> str:
-        return records.record_name(self._source, index)
+        return self._source.record_name(index)
 
     def _renumbered(self, example: Example) -> Example:
         label = example.get("label", -1)

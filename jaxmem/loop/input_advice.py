@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from jaxmem.data.pixels import image_formats
-from jaxmem.data.source import BadRecord, Source, read
+from jaxmem.data.source import BadRecord, Source
 
 _CORES_FOR_TRAINING = 2
 _OVERSIZED = 4
@@ -25,7 +25,7 @@ def advice(
         cores: This host's cores.
     """
     remedies, spare = [], cores - _CORES_FOR_TRAINING
-    if remote := getattr(source, "remote", False):
+    if remote := source.remote:
         remedies.append(
             "The data is remote: copy it to a local disk, or keep it as shards in a bucket of this "
             "host's region."
@@ -51,7 +51,7 @@ def advice(
 
 def _middle_size(source: Source, sample: Sequence[int]) -> tuple[int, int]:
     sizes = []
-    for example in read(source, sample):
+    for example in source.read(sample):
         if not isinstance(example, BadRecord) and isinstance(data := example.get("image"), bytes):
             with contextlib.suppress(BadRecord), image_formats.opened(data) as image:
                 sizes.append(image.size)

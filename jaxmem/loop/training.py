@@ -15,7 +15,6 @@ from ml_collections import ConfigDict
 from jaxmem.config.defaults import engine_value
 from jaxmem.config.durations import Timescale
 from jaxmem.config.load import override, plain
-from jaxmem.data.fingerprint import fingerprint
 from jaxmem.data.opening import open_for_training
 from jaxmem.errors import RunFailed, UserError, unknown
 from jaxmem.loop import finite, memory, room
@@ -137,7 +136,7 @@ class _Run:
         )
         stack.push(self._finish_saving)
         self.start = self.checkpoints.latest
-        self.data = TrainingData(len(self.source), fingerprint(self.source))
+        self.data = TrainingData(len(self.source), self.source.fingerprint())
         self.earlier_data = []
         if self.start:
             before = self.checkpoints.check(self.step.state)

@@ -14,7 +14,7 @@ import numpy as np
 import tqdm
 
 from jaxmem.data.loader.batching import describe
-from jaxmem.data.source import BadRecord, Example, Source, attempt, read, record_name
+from jaxmem.data.source import BadRecord, Example, Source, attempt
 from jaxmem.errors import UserError
 from jaxmem.weights import drafts
 from jaxmem.weights.inference import Model, Tower
@@ -53,7 +53,7 @@ def _batches(source: Source, towers: dict[str, Tower], size: int) -> Iterator[li
     """Yields the usable examples in order, names the others, and shows the progress."""
 
     def prepare(index: int, example: Example) -> _Prepared:
-        key, caption = record_name(source, index), example.get("caption")
+        key, caption = source.record_name(index), example.get("caption")
         if "image" not in example:
             raise BadRecord("no image")
         inputs = {"image": towers["image"].prepare(example["image"], key)}
@@ -69,7 +69,7 @@ def _batches(source: Source, towers: dict[str, Tower], size: int) -> Iterator[li
     with bar, ThreadPoolExecutor(_THREADS) as pool:
         for start in range(0, len(source), size):
             indices = list(range(len(source))[start : start + size])
-            found = list(pool.map(outcome, indices, read(source, indices)))
+            found = list(pool.map(outcome, indices, source.read(indices)))
             for index, x in zip(indices, found, strict=True):
                 if isinstance(x, BadRecord):
                     bar.write(f"warning: Skipped {describe(source, index, x)}.", sys.stderr)

@@ -10,7 +10,7 @@ import pytest
 from source_files import tar, write
 
 from jaxmem.data import open_for_training
-from jaxmem.data.fingerprint import fingerprint
+from jaxmem.data.source import Source
 
 
 def stored(images, captions):
@@ -32,7 +32,7 @@ def test_it_follows_the_content_and_not_the_place(tmp_path, path, holdout):
     def digest(folder):
         root = tmp_path / folder
         data = dict(path=f"{root}/{path.format(root)}", holdout=holdout)
-        return fingerprint(open_for_training(data))
+        return open_for_training(data).fingerprint()
 
     images, captions = list("ABCDEFGH"), list("abcdefgh")
     write(tmp_path / "first", stored(images, captions))
@@ -45,7 +45,7 @@ def test_it_follows_the_content_and_not_the_place(tmp_path, path, holdout):
 
 
 def test_few_records_of_a_large_source_are_read():
-    class Ramp:
+    class Ramp(Source):
         def __init__(self, start):
             self.start, self.reads = start, 0
 
@@ -57,5 +57,5 @@ def test_few_records_of_a_large_source_are_read():
             return {"image": np.full(3, self.start + index)}
 
     source = Ramp(0)
-    assert fingerprint(source) == fingerprint(Ramp(0)) != fingerprint(Ramp(1))
+    assert source.fingerprint() == Ramp(0).fingerprint() != Ramp(1).fingerprint()
     assert source.reads == 64

@@ -5,6 +5,7 @@ import types
 import pytest
 from image_files import flat
 
+from jaxmem.data.source import as_source
 from jaxmem.loop import progress
 from jaxmem.loop.input_advice import advice
 
@@ -43,6 +44,6 @@ class Photos(list):
 def test_the_advice_fits_the_run(remote, side, workers, cores, said, unsaid):
     source = Photos([{"image": flat("red", (side, side // 2))}, {"image": b"damaged"}])
     source.remote = remote
-    text = advice(source, [0, 1], (24, 32), workers, cores)
+    text = advice(as_source(source), [0, 1], (24, 32), workers, cores)
     assert said in text
     assert unsaid not in text

@@ -14,6 +14,7 @@ from weights_support import random_run, save_run, write_images
 import jaxmem
 from jaxmem import embed
 from jaxmem.data import encode_png
+from jaxmem.data.source import as_source
 from jaxmem.errors import UserError
 from jaxmem.step.builder import Step
 from jaxmem.weights import embedding
@@ -61,12 +62,12 @@ def test_rows_equal_the_models_and_bad_records_are_named(run, model, tmp_path, c
 def test_examples_with_no_caption_or_several(model, tmp_path):
     captions = [None, None, None, ["a", "b"], b"c", "d", None]
     source = [{"image": PIXEL} | ({"caption": x} if x else {}) for x in captions]
-    embedding.write(model, source, out := tmp_path / "z.npz", 2)
+    embedding.write(model, as_source(source), out := tmp_path / "z.npz", 2)
     text = dict(np.load(out))["text"]
     np.testing.assert_allclose(text[3:6], model.embed_texts(["a", "c", "d"], 2), atol=1e-6)
     np.testing.assert_array_equal(text.any(axis=1), [bool(x) for x in captions])
 
-    embedding.write(model, source[:2], out, 2)
+    embedding.write(model, as_source(source[:2]), out, 2)
     assert dict(np.load(out)).keys() == {"image", "key"}
 
 
@@ -90,7 +91,7 @@ def test_memory_does_not_grow_with_the_data(model, tmp_path):
         source = [{"image": PIXEL, "caption": "a"}] * count
         tracemalloc.start()
         try:
-            assert embedding.write(model, source, tmp_path / "z.npz", 32) == count
+            assert embedding.write(model, as_source(source), tmp_path / "z.npz", 32) == count
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -109,11 +110,11 @@ def test_a_failure_leaves_the_old_file(model, tmp_path):
 
     (out := tmp_path / "z.npz").write_text("old")
     with pytest.raises(KeyboardInterrupt):
-        embedding.write(model, Interrupted([{"image": PIXEL}] * 4), out, 2)
+        embedding.write(model, as_source(Interrupted([{"image": PIXEL}] * 4)), out, 2)
     with pytest.raises(UserError, match="No example can be used"):
-        embedding.write(model, [{"image": b"text"}, {"caption": "a"}], out, 2)
+        embedding.write(model, as_source([{"image": b"text"}, {"caption": "a"}]), out, 2)
     with pytest.raises(UserError, match="Cannot write"):
-        embedding.write(model, [{"image": PIXEL}], out / "z.npz", 2)
+        embedding.write(model, as_source([{"image": PIXEL}]), out / "z.npz", 2)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
@@ -150,7 +151,7 @@ def test_a_signal_leaves_the_earlier_file_and_no_draft(model, number, tmp_path, 
     before = signal.signal(number, signal.SIG_DFL)  # Under nohup, SIGHUP is ignored.
     try:
         with pytest.raises(SystemExit, match=str(128 + number)):
-            embedding.write(model, [{"image": PIXEL}], out, 2)
+            embedding.write(model, as_source([{"image": PIXEL}]), out, 2)
     finally:
         signal.signal(number, before)
     assert list(tmp_path.iterdir()) == [out]

@@ -36,10 +36,9 @@ def from_data(config: ConfigDict, source: Source | None) -> dict[str, Any]:
         if total or not (data.name or data.path):
             return {"num_classes": total or None}
         source = open_for_training(plain(data))
-    names, numbers = (
-        list(getattr(source, name, ())) if uses_own_label(config.input.pp) else []
-        for name in ("class_names", "label_numbers")
-    )
+    has_own_labels = uses_own_label(config.input.pp)
+    names = list(source.class_names) if has_own_labels else []
+    numbers = list(source.label_numbers) if has_own_labels else []
     if numbers and min(numbers) < 0:
         raise UserError(
             f"The data has the label {min(numbers)}, but labels count from 0. "

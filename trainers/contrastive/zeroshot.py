@@ -68,7 +68,7 @@ class _BigVisionOptions(ZeroShotOptions):
 def build(name: str, options: ZeroShotOptions, config: Mapping[str, Any], mesh: Mesh) -> Evaluator:
     """Returns the evaluator of top-1 accuracy. Of an image's several labels, any is right."""
     source, pipeline = open_source(options.data), parse_pp(options.pp)
-    own_names = list(getattr(source, "class_names", ()))
+    own_names = list(source.class_names)
     if pipeline.origin("label") not in (None, "label"):
         own_names = []  # They name another entry than the one that pp makes the label from.
     classes = class_names.by_label(options.class_names, own_names)

@@ -1,18 +1,18 @@
 """A folder of images, with captions beside them or classes as subfolders."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxmem.data import fingerprint, holdout, marks, splits
+from jaxmem.data import splits
 from jaxmem.data.folders import leftovers
+from jaxmem.data.folders.listing import Listing, some, stem
 from jaxmem.data.folders.sidecars import Sidecars
 from jaxmem.data.shards import counts
-from jaxmem.data.source import NO_CAPTION, BadRecord, Example
+from jaxmem.data.source import NO_CAPTION, NO_MARKS, BadRecord, Example, Source, evenly, hashes
 from jaxmem.data.storage import files
-from jaxmem.data.storage.listing import Listing, some, stem
 
 SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
@@ -21,7 +21,7 @@ CLASS_CAPTION = "label"
 _PROBES = 16
 
 
-class FolderSource:
+class FolderSource(Source):
     """A record for each image, in the order of their paths. `captioned` ones have caption files."""
 
     def __init__(self, listing: Listing, data: Mapping[str, Any]) -> None:
@@ -70,7 +70,7 @@ class FolderSource:
         return f"{self._path}/{self._names(index)[0]}"
 
     def image_hashes(self) -> np.ndarray:
-        return holdout.hashes(self._names(index)[0] for index in range(len(self)))
+        return hashes(self._names(index)[0] for index in range(len(self)))
 
     def image_paths(self) -> Iterator[str]:
         return map(self.record_name, range(len(self)))
@@ -83,10 +83,10 @@ class FolderSource:
             is_json = files.suffix(caption) == "json"
             return self._sidecars.fields(caption if is_json else f"{stem(image)}.json")
 
-        probed = fingerprint.evenly(len(self) if self._has_json else 0, _PROBES)
+        probed = evenly(len(self) if self._has_json else 0, _PROBES)
         names = splits.split_columns(sorted({name for index in probed for name in fields(index)}))
         if not names:
-            return marks.NONE
+            return NO_MARKS
 
         def cells(index: int) -> list[object]:
             return list(map(fields(index).get, names))
@@ -96,9 +96,9 @@ class FolderSource:
 
     def excerpts(self) -> Iterator[bytes]:
         yield self._entries
-        yield from fingerprint.sampled_records(self)
+        yield from super().excerpts()
 
-    def renumber(self, class_names: list[str]) -> None:
+    def renumber(self, class_names: Sequence[str]) -> None:
         """Numbers the classes by their place in a list that has them all."""
         self.class_names = class_names
         self._labels = {name: number for number, name in enumerate(class_names)}

@@ -11,8 +11,8 @@ from typing import Any
 
 from jaxmem.data import splits
 from jaxmem.data.folders import leftovers
+from jaxmem.data.folders.listing import Listing, outside_of, some, stem
 from jaxmem.data.storage import files
-from jaxmem.data.storage.listing import Listing, outside_of, some, stem
 from jaxmem.data.tables import annotations, table
 from jaxmem.data.tables.table import TableSource
 from jaxmem.data.tables.table_file import TableFile

@@ -8,13 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxmem.data import marks, splits
-from jaxmem.data import source as records
 from jaxmem.data.folders import folder_tables, leftovers, mask_folder
 from jaxmem.data.folders.folder import CLASS_CAPTION, SPLIT_NAMES, FolderSource
+from jaxmem.data.folders.listing import Listing, is_parquet, outside_of, some
 from jaxmem.data.shards.tars import ShardSource
 from jaxmem.data.source import NO_CAPTION, Source
 from jaxmem.data.storage import files
-from jaxmem.data.storage.listing import Listing, is_parquet, outside_of, some
 from jaxmem.data.tables import table
 from jaxmem.errors import UserError
 
@@ -97,13 +96,13 @@ def _open_split(listing: Listing, folders: list[str], data: Mapping[str, Any]) -
     part.outside, part.notes = listing.whole(outside_of(folders, listing.others)), listing.notes
     strays = outside_of(folders, [*listing.images, *listing.shards])
     listing.leave_out(strays, "images or shards", f"they are in none of {', '.join(folders)}")
-    source: Any = _open_beside_captions(listing, chosen, data) or _open(part, whole)
-    if getattr(source, "class_names", None) and hasattr(source, "renumber"):
+    source = _open_beside_captions(listing, chosen, data) or _open(part, whole)
+    if source.class_names:
         found = {chosen: set(source.class_names)}
         for other in set(folders) - {chosen}:
             with contextlib.suppress(UserError):  # It is raised when that split is used.
                 opened = _open(listing.of_split(other), _inside(other, data))
-                found[other] = set(getattr(opened, "class_names", ()))
+                found[other] = set(opened.class_names)
         source.renumber(_shared_classes(found, chosen))
     source.split = data["split"]
     return source
@@ -158,7 +157,7 @@ def _open_masks(listing: Listing, pair: tuple[str, str], data: Mapping[str, Any]
         return mask_folder.MaskFolderSource(paths[0], paths[1], data["edition"])
     chosen = splits.one(folders, data, paths[0])
     images, masks = (f"{path}/{chosen}" for path in paths)
-    source: Any = mask_folder.MaskFolderSource(images, masks, data["edition"])
+    source = mask_folder.MaskFolderSource(images, masks, data["edition"])
     source.split = data["split"]
     return source
 
@@ -177,7 +176,7 @@ def _open_shards(listing: Listing, data: Mapping[str, Any]) -> Source:
     listing.leave_out(
         [x for x, title in pairs if title not in named], "shards", "they name no split"
     )
-    source: Any = ShardSource(listing.whole([x for x, title in pairs if title in wanted]), data)
+    source = ShardSource(listing.whole([x for x, title in pairs if title in wanted]), data)
     source.split = data["split"]
     return source
 
@@ -195,10 +194,10 @@ def _open_parquet(listing: Listing, folders: list[str], data: Mapping[str, Any])
         listing.notes.append(f"A table is not used. {fault}")
         return None
     if len(source) <= len(listing.images):
-        first = records.read(source, range(min(len(source), _PROBES)))
+        first = source.read(range(min(len(source), _PROBES)))
         if not any(isinstance(x, dict) and x.keys() & {"caption", "label"} for x in first):
             return None
-    if len(source) < len(listing.images) and not hasattr(source, "split"):
+    if len(source) < len(listing.images) and not source.split:
         listing.notes.append(
             f"{listing.path} has {len(listing.images):,} images, but only the {len(source):,} "
             f"rows of {some(names)} are read."

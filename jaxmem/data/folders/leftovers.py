@@ -5,10 +5,10 @@ import posixpath
 import re
 from collections.abc import Collection, Sequence
 
+from jaxmem.data.folders.listing import Listing, spread, stem
 from jaxmem.data.pixels import images
 from jaxmem.data.storage import files
 from jaxmem.data.storage.files import File
-from jaxmem.data.storage.listing import Listing, spread, stem
 from jaxmem.errors import UserError
 
 _PROBES = 32

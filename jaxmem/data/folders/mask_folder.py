@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxmem.data import holdout
 from jaxmem.data.folders.folder import SPLIT_NAMES
 from jaxmem.data.pixels.images import SUFFIXES, usual_mask_indices
 from jaxmem.data.pixels.masks import MaskFile
-from jaxmem.data.source import BadRecord, Example, attempt
+from jaxmem.data.source import BadRecord, Example, Source, attempt, hashes
 from jaxmem.data.storage import files
 from jaxmem.errors import UserError
 
@@ -30,7 +29,7 @@ def find_folders(names: Sequence[str], edition: int = 2) -> tuple[str, str] | No
     return (images, masks) if images and masks else None
 
 
-class MaskFolderSource:
+class MaskFolderSource(Source):
     """A record for each image that has a mask: a picture of the same path, but for its ending."""
 
     def __init__(self, images: str, masks: str, edition: int = 2) -> None:
@@ -98,7 +97,7 @@ class MaskFolderSource:
         return " with ".join(self._paths(index))
 
     def image_hashes(self) -> np.ndarray:
-        return holdout.hashes(map(os.fsdecode, self._names[:, 0]))
+        return hashes(map(os.fsdecode, self._names[:, 0]))
 
     def image_paths(self) -> Iterator[str]:
         return (self._paths(index)[0] for index in range(len(self)))

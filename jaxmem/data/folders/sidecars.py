@@ -5,9 +5,9 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
+from jaxmem.data.folders.listing import Listing, some, spread, stem
 from jaxmem.data.source import NO_CAPTION, BadRecord, attempt
 from jaxmem.data.storage import files
-from jaxmem.data.storage.listing import Listing, some, spread, stem
 from jaxmem.data.storage.text import Decoder
 from jaxmem.data.tables import columns
 

@@ -22,7 +22,7 @@ from jaxmem.data.loader import batching, workers
 from jaxmem.data.loader.skipping import Tally
 from jaxmem.data.loader.stream import Rows, Stream
 from jaxmem.data.pp import Pipeline
-from jaxmem.data.source import BadRecord, Source, read
+from jaxmem.data.source import BadRecord, Source
 from jaxmem.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ def _row_bytes(stream: Stream, positions: Sequence[int]) -> int:
     loaded = sum(array[0].nbytes for array in stream.load(positions[:1]).arrays.values())
     raw = [
         sum(len(value) for value in example.values() if isinstance(value, bytes))
-        for example in read(stream.source, [stream.record_at(p) for p in positions])
+        for example in stream.source.read([stream.record_at(p) for p in positions])
         if not isinstance(example, BadRecord)
     ]
     return max(1, loaded + statistics.median_low(raw or [0]))

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 import numpy as np
 
 from jaxmem.data.pp import Pipeline
-from jaxmem.data.source import BadRecord, Example, Source, attempt, read, record_name
+from jaxmem.data.source import BadRecord, Example, Source, attempt
 from jaxmem.errors import UserError
 
 _NARROWER = {"int64": np.int32, "float64": np.float32}
@@ -34,13 +34,13 @@ def load_examples(
     source: Source, pipeline: Pipeline, indices: Sequence[int], seed: int, positions: Iterable[int]
 ) -> list[Example | BadRecord]:
     """Reads and preprocesses. An example's randomness is that of (seed, its position)."""
-    examples = list(read(source, indices))
+    examples = list(source.read(indices))
     for i, (raw, rng) in enumerate(zip(examples, _generators(seed, positions), strict=True)):
         try:
             examples[i] = raw if isinstance(raw, BadRecord) else attempt(pipeline.host, raw, rng)
         except MemoryError:
             raise UserError(
-                f"Preprocessing {record_name(source, indices[i])} ran out of memory. "
+                f"Preprocessing {source.record_name(indices[i])} ran out of memory. "
                 "Lower the sizes in the pp string, or the batch size."
             ) from None
     return examples
@@ -48,7 +48,7 @@ def load_examples(
 
 def describe(source: Source, index: int, fault: BadRecord) -> str:
     """Names a bad record and its fault on one line, with control characters escaped."""
-    text = f"{record_name(source, index)}: {fault}"
+    text = f"{source.record_name(index)}: {fault}"
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -16,7 +16,7 @@ from jaxmem.data.loader.skipping import NAMED_IN_FULL
 from jaxmem.data.loader.workers import cores
 from jaxmem.data.pixels import images
 from jaxmem.data.pp import Pipeline
-from jaxmem.data.source import BadRecord, Example, Source, attempt, read
+from jaxmem.data.source import BadRecord, Example, Source, attempt
 from jaxmem.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def scan(
     def examine_all(part: range) -> list[tuple[int, _T | BadRecord]]:
         return [
             (index, raw if isinstance(raw, BadRecord) else attempt(examine, raw))
-            for index, raw in zip(part, read(source, list(part)), strict=True)
+            for index, raw in zip(part, source.read(list(part)), strict=True)
         ]
 
     threads = min(cores(), _MAX_THREADS)

@@ -12,7 +12,7 @@ from jaxmem.data import order
 from jaxmem.data.loader import batching
 from jaxmem.data.loader.skipping import Skip
 from jaxmem.data.pp import Pipeline
-from jaxmem.data.source import BadRecord, Example, Source, expect
+from jaxmem.data.source import BadRecord, Example, Source
 from jaxmem.errors import UserError
 
 _SUBSTITUTE_TRIES, _NEAR_TRIES = 300, 20
@@ -41,7 +41,7 @@ class Stream:
 
     @functools.cached_property
     def _locality(self) -> order.Locality:
-        return getattr(self.source, "locality", None) or order.Locality()
+        return self.source.locality or order.Locality()
 
     @functools.cached_property
     def _lanes(self) -> order.Lanes:
@@ -53,7 +53,7 @@ class Stream:
         loaded = batching.load_examples(self.source, self.pipeline, indices, self.seed, positions)
         if self._locality.reach:
             for position in positions[:: 1 + len(positions) // _LOOKS_AHEAD]:
-                expect(self.source, self.record_at(self._lanes.later(position)))
+                self.source.expect(self.record_at(self._lanes.later(position)))
         examples, skips = [], []
         for position, index, example in zip(positions, indices, loaded, strict=True):
             if isinstance(example, BadRecord):
@@ -64,11 +64,11 @@ class Stream:
 
     def record_at(self, position: int) -> int:
         """Returns the index of the record whose turn it is."""
-        return order.record_at(self.source, self.seed, self._lanes.position(position))
+        return self.source.record_at(self.seed, self._lanes.position(position))
 
     def _substitute(self, position: int, skip: Skip) -> Example:
         for drawn in itertools.islice(self._draws(position), _SUBSTITUTE_TRIES):
-            index = order.record_at(self.source, self.seed, drawn)
+            index = self.source.record_at(self.seed, drawn)
             [example] = batching.load_examples(
                 self.source, self.pipeline, [index], self.seed, [position]
             )

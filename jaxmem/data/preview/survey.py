@@ -58,7 +58,7 @@ def survey(source: Source, listing: TextIO | None, sample: bool) -> Findings:
         listing: Takes a line of JSON for each usable example, in source order.
         sample: Whether to keep thumbnails of a uniform sample of them, for a contact sheet.
     """
-    class_names = getattr(source, "class_names", None) or ()
+    class_names = source.class_names
     found = Findings(len(source), classes=len(class_names))
     chosen: list[tuple[int, str]] = []
     draws = random.Random(0)

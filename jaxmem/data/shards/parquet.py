@@ -15,11 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from jaxmem.data import holdout, marks, order, splits
+from jaxmem.data import marks, order, splits
 from jaxmem.data.shards import counts, parquet_columns
 from jaxmem.data.shards.parquet_columns import Layout
 from jaxmem.data.shards.sharded import Reader, Sharded
-from jaxmem.data.source import BadRecord, Example
+from jaxmem.data.source import NO_MARKS, BadRecord, Example, hashes
 from jaxmem.data.storage.files import File
 from jaxmem.data.storage.index_cache import Index, index_of
 from jaxmem.data.tables import columns, rows
@@ -33,8 +33,6 @@ class ParquetSource(Sharded):
 
     Classes that are names are numbered together with those of the `other_splits`.
     """
-
-    split: str
 
     def __init__(
         self, paths: Sequence[str], data: Mapping[str, Any], other_splits: Sequence[str] = ()
@@ -63,7 +61,7 @@ class ParquetSource(Sharded):
         if self.blocks.locality.lanes == 1 and not data["resample"]:
             self.locality = None  # A few files, often sorted by class, are shuffled as one.
 
-    def renumber(self, class_names: list[str]) -> None:
+    def renumber(self, class_names: Sequence[str]) -> None:
         """Takes the class numbers that the folders of all splits share."""
         if not self._layout.class_names:
             self._rows, self.class_names = self._rows.renumbered(class_names), class_names
@@ -74,7 +72,7 @@ class ParquetSource(Sharded):
                 for cell in batch.column(0).to_pylist():
                     yield _bytes(cell) or rows.image_name(cell)
 
-        return holdout.hashes(x for shard in range(len(self._files)) for x in images(shard))
+        return hashes(x for shard in range(len(self._files)) for x in images(shard))
 
     def image_ids(self) -> Sequence[int]:
         """Files that are read like shards are too many to compare, so each row counts as new."""
@@ -82,13 +80,14 @@ class ParquetSource(Sharded):
 
     def split_marks(self) -> np.ndarray:
         if not self._marked:
-            return marks.NONE
+            return NO_MARKS
         parts = counts.each(lambda x: index_of(x, _index_marks)["marks"], self._files, self.remote)
         return marks.joined(parts, self.blocks.sizes)
 
     def _record_in_epoch(self, seed: int, position: int) -> int:
-        every: Any = self.blocks if self.locality else range(len(self))
-        return order.record_at(every, seed, position)
+        if self.locality:
+            return self.blocks.record_at(seed, position)
+        return order.shuffled(len(self), seed, position)
 
     def _count(self, shard: int) -> int:
         return _true_count(self._files[shard])
@@ -154,7 +153,7 @@ def _index_marks(file: File) -> Index:
 def _marks_in(parquet: pq.ParquetFile) -> np.ndarray:
     names = splits.split_columns(parquet.schema_arrow.names)
     if not names:
-        return marks.NONE
+        return NO_MARKS
     failures = parquet_columns.has_failures(parquet.schema_arrow)
     table = _downloaded(parquet.read([*names, "status"])) if failures else parquet.read(names)
     return splits.column_marks({name: table[name].to_pylist() for name in names})

@@ -7,9 +7,9 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxmem.data.order import Blocks, CountedWhenReached, Locality
+from jaxmem.data.order import Blocks, CountedWhenReached
 from jaxmem.data.shards import counts
-from jaxmem.data.source import BadRecord, Example, attempt
+from jaxmem.data.source import BadRecord, Example, Source, attempt
 from jaxmem.data.storage import files
 from jaxmem.data.storage.files import File
 from jaxmem.data.storage.spool import Convert, Spool
@@ -18,7 +18,7 @@ from jaxmem.errors import UserError
 Reader = Callable[[int], Example]
 
 
-class Sharded(abc.ABC):
+class Sharded(Source):
     """Gives each shard as many places in an epoch as its count says.
 
     Where a count is wrong, the shard's records take those places in rotation: each epoch goes on
@@ -26,6 +26,9 @@ class Sharded(abc.ABC):
     multiples of the length. Shards that are counted when they are reached need no rotation, and use
     those multiples to reach the records beyond their expected number.
     """
+
+    reads_in_bulk = True
+    blocks: Blocks
 
     def __init__(
         self,
@@ -53,7 +56,7 @@ class Sharded(abc.ABC):
     def _number(self, counted: counts.Counts, data: Mapping[str, Any]) -> None:
         self._slack = counted.slack
         self.blocks = Blocks(counted.sizes, bool(data["resample"]), data["edition"])
-        self.locality: Locality | None = self.blocks.locality
+        self.locality = self.blocks.locality
         self._as_reached = CountedWhenReached(counted.sizes) if counted.when_reached else None
         if self._as_reached:
             self.locality = self._as_reached.locality
@@ -74,12 +77,12 @@ class Sharded(abc.ABC):
         return len(self.blocks)
 
     def __getitem__(self, index: int) -> Example:
-        [example] = self.__getitems__([index])
+        [example] = self.read([index])
         if isinstance(example, BadRecord):
             raise example
         return example
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Example | BadRecord]:
+    def read(self, indices: Sequence[int]) -> list[Example | BadRecord]:
         wanted = collections.defaultdict(list)
         for row, index in enumerate(indices):
             wanted[self._shard(index)].append(row)
@@ -96,7 +99,7 @@ class Sharded(abc.ABC):
     def expect(self, index: int) -> None:
         self._spool.expect(self._files[self._shard(index)])
 
-    def record_at(self, seed: int, position: int) -> int:
+    def record_at(self, seed: int, position: int, *, mixed: bool = False) -> int:
         if self._as_reached:
             shard, place = self._as_reached.locate(seed, position, self._count)
             lap, place = divmod(place, self.blocks.sizes[shard])

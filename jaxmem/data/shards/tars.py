@@ -8,10 +8,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxmem.data import holdout, marks, splits
+from jaxmem.data import marks, splits
 from jaxmem.data.shards import counts, shard_index
 from jaxmem.data.shards.sharded import Reader, Sharded
-from jaxmem.data.source import BadRecord, Example
+from jaxmem.data.source import NO_MARKS, BadRecord, Example, hashes
 from jaxmem.data.storage import files, index_cache
 from jaxmem.data.storage.index_cache import Index
 from jaxmem.data.storage.text import Decoder
@@ -33,7 +33,7 @@ class ShardSource(Sharded):
             self._count_all(data)
 
     def image_hashes(self) -> np.ndarray:
-        return holdout.hashes(map(str, self.image_checksums().tolist()))
+        return hashes(map(str, self.image_checksums().tolist()))
 
     def image_checksums(self) -> np.ndarray:
         return np.concatenate([self._index(x)["fingerprints"] for x in range(len(self._files))])
@@ -41,7 +41,7 @@ class ShardSource(Sharded):
     def split_marks(self) -> np.ndarray:
         """Shards that are not counted give none, and refuse test samples as they are read."""
         if not self.is_counted:
-            return marks.NONE
+            return NO_MARKS
         parts = [self._index(shard)["marks"] for shard in range(len(self._files))]
         return marks.joined(parts, self.blocks.sizes)
 

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, TypeVar
 
-from jaxmem.data import fingerprint
 from jaxmem.data import source as records
 from jaxmem.data.source import BadRecord
 from jaxmem.data.storage import buckets, outages
@@ -201,7 +200,7 @@ def excerpts(stored: Sequence[File]) -> Iterator[bytes]:
 
     yield repr([file.size for file in stored]).encode()
     with ThreadPoolExecutor(_QUESTIONS_AT_ONCE) as pool:
-        yield from pool.map(pieces, fingerprint.evenly(len(stored), _FILES_SAMPLED))
+        yield from pool.map(pieces, records.evenly(len(stored), _FILES_SAMPLED))
 
 
 def check_size(size: int) -> None:

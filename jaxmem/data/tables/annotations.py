@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxmem.data import splits
+from jaxmem.data.folders.listing import some, stem
 from jaxmem.data.storage import files
-from jaxmem.data.storage.listing import some, stem
 from jaxmem.data.tables.table import TableSource
 from jaxmem.data.tables.table_file import TableFile
 from jaxmem.errors import UserError

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmem.data import holdout
-from jaxmem.data.source import BadRecord, Example
+from jaxmem.data.source import BadRecord, Example, hashes
 from jaxmem.data.storage import files
 from jaxmem.data.tables import columns, label_lists
 
@@ -139,9 +138,7 @@ def image_name(cell: Any) -> str:
 def path_hashes(names: Iterable[str], folder: str) -> np.ndarray:
     """Hashes each image's path, spelled one way and relative to `folder` where it can be."""
     prefix = os.path.normpath(folder) + "/"
-    return holdout.hashes(
-        os.path.normpath(name.replace("\\", "/")).removeprefix(prefix) for name in names
-    )
+    return hashes(os.path.normpath(name.replace("\\", "/")).removeprefix(prefix) for name in names)
 
 
 def _numbers(texts: set[str], edition: int) -> dict[str, int] | None:

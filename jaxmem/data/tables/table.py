@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxmem.data import fingerprint, marks, splits
+from jaxmem.data import marks, splits
 from jaxmem.data.order import Blocks
-from jaxmem.data.source import BadRecord, Example, attempt
+from jaxmem.data.source import NO_MARKS, BadRecord, Example, Source, attempt, evenly
 from jaxmem.data.storage import files
 from jaxmem.data.storage.files import File
 from jaxmem.data.storage.index_cache import Index, index_of
@@ -48,11 +48,8 @@ def try_files(paths: Sequence[str], data: Mapping[str, Any]) -> Iterable[TableFi
         return list(pool.map(attempt, File.all_at(paths)))
 
 
-class TableSource:
+class TableSource(Source):
     """A record for each row of each table in turn. Their labels are numbered together."""
-
-    split: str
-    """Set only if the rows were chosen by `data.split`."""
 
     def __init__(self, tables: Sequence[TableFile], data: Mapping[str, Any]) -> None:
         self.tables, self._blocks = list(tables), Blocks([len(table) for table in tables])
@@ -92,8 +89,8 @@ class TableSource:
 
     def excerpts(self) -> Iterator[bytes]:
         """Rows are far quicker to read than images, so many more of them are sampled."""
-        yield from fingerprint.sampled_records(self)
-        for index in fingerprint.evenly(len(self), _ROWS_SAMPLED):
+        yield from super().excerpts()
+        for index in evenly(len(self), _ROWS_SAMPLED):
             number, place = self._locate(index)
             image, caption, label = self.tables[number].layout.columns
             row = attempt(self.tables[number].row, place)
@@ -108,8 +105,8 @@ class TableSource:
             return paths
         return itertools.compress(paths, np.isin(np.arange(len(self._blocks)), self._kept))
 
-    def image_ids(self) -> Iterator[str]:
-        return self.image_paths()
+    def image_ids(self) -> list[str]:
+        return list(self.image_paths())
 
     def split_marks(self) -> np.ndarray:
         found = marks.joined([_marks_of(table) for table in self.tables], self._blocks.sizes)
@@ -131,7 +128,7 @@ class TableSource:
             tested = {path for table in tests for path in _image_paths(table)}
             self.keep(marks.untested(self.image_paths(), tested, self.tables[0].path))
 
-    def renumber(self, class_names: list[str]) -> None:
+    def renumber(self, class_names: Sequence[str]) -> None:
         """Numbers the classes by their place in a list that has them all."""
         reader = self._readers[0].renumbered(class_names)
         self._readers = [reader.beside(x.folder, x.layout.columns) for x in self.tables]
@@ -154,7 +151,7 @@ def _hash_images(file: File, layout: table_index.Layout, path: str) -> Index:
 
 def _marks_of(table: TableFile) -> np.ndarray:
     if table.layout.delimiter and not splits.split_columns(table.layout.names):
-        return marks.NONE
+        return NO_MARKS
     return index_of(table.text, _index_marks, table.layout, table.path)["marks"]
 
 
@@ -169,7 +166,7 @@ def _index_marks(file: File, layout: table_index.Layout, path: str) -> Index:
 def _folder_marks_of(table: TableFile) -> np.ndarray:
     """A table named for a split is all of that split, as `train.csv` is with COCO's `val2014`."""
     if splits.mark(os.path.basename(table.path)):
-        return marks.NONE
+        return NO_MARKS
     return index_of(table.text, _index_folder_marks, table.layout, table.path)["marks"]
 
 

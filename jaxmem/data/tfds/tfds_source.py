@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 from tensorflow_datasets.proto import tf_example_pb2
 
-from jaxmem.data.source import NO_CAPTION, BadRecord, Example, attempt, read_singly
+from jaxmem.data.source import NO_CAPTION, BadRecord, Example, Source, attempt
 from jaxmem.data.storage import files
 from jaxmem.data.tables import columns
 from jaxmem.data.tfds import digit_strips  # noqa: F401  It tells TFDS of its data set.
@@ -29,8 +29,10 @@ _BYTES_PER_FEATURE = 150
 """What Python adds to each value of a record that is held."""
 
 
-class TfdsSource:
+class TfdsSource(Source):
     """One split of a prepared data set. Images stay encoded; texts but the caption are bytes."""
+
+    reads_in_bulk = True
 
     def __init__(self, builder: Any, split: str, records: Any, keys: dict[str, str]) -> None:
         self.split, self._name, self._records = split, builder.name, records
@@ -46,15 +48,12 @@ class TfdsSource:
         stored = builder.info.dataset_size  # Of all splits, or 0 if it is unknown.
         held = stored + len(records) * len(features) * _BYTES_PER_FEATURE
         self._small = self._plain and stored > 0 and held <= _HELD_BYTES
+        label = dict(self._features.items()).get("label")
+        self.class_names = label.names if isinstance(label, tfds.features.ClassLabel) else []
         self._held: dict[int, Example | BadRecord] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_held": {}}
-
-    @property
-    def class_names(self) -> list[str]:
-        label = dict(self._features.items()).get("label")
-        return label.names if isinstance(label, tfds.features.ClassLabel) else []
 
     def __len__(self) -> int:
         return len(self._records)
@@ -62,7 +61,7 @@ class TfdsSource:
     def __getitem__(self, index: int) -> Example:
         return self._example(self._records[range(len(self))[index]])
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Example | BadRecord]:
+    def read(self, indices: Sequence[int]) -> Sequence[Example | BadRecord]:
         if not self._small:
             return self._read(indices)
         new = [index for index in indices if index not in self._held]
@@ -111,8 +110,8 @@ class TfRecordSource(TfdsSource):
         super().__init__(builder, split, records, keys)
         self.blocks, self.locality = records.blocks, records.blocks.locality
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Example | BadRecord]:
-        return read_singly(self, indices)
+    def read(self, indices: Sequence[int]) -> Sequence[Example | BadRecord]:
+        return Source.read(self, indices)
 
     def expect(self, index: int) -> None:
         self._records.expect(index)
@@ -120,7 +119,7 @@ class TfRecordSource(TfdsSource):
     def excerpts(self) -> Iterator[bytes]:
         return self._records.excerpts()
 
-    def record_at(self, seed: int, position: int) -> int:
+    def record_at(self, seed: int, position: int, *, mixed: bool = False) -> int:
         return self.blocks.record_at(seed, position)
 
     def record_name(self, index: int) -> str:

@@ -8,6 +8,7 @@ import pytest
 from jaxmem.data import pp
 from jaxmem.data.loader import batches as loader
 from jaxmem.data.loader.batches import train_batches
+from jaxmem.data.source import as_source
 from jaxmem.errors import UserError
 
 
@@ -19,7 +20,7 @@ def numbered(count):
 def take(source, steps, *, spec="flip_lr", seed=0, batch_size=8, start_step=0, rows=None):
     """Returns the first batches, joined."""
     with train_batches(
-        source,
+        as_source(source),
         pp.parse(spec),
         seed=seed,
         batch_size=batch_size,
@@ -133,6 +134,7 @@ def test_a_large_batch_is_held_three_times_at_most(monkeypatch):
     arguments = dict(seed=0, batch_size=size, start_step=0, pieces=[range(size // 256)])
     tracemalloc.start()
     try:
+        source = as_source(source)
         with train_batches(source, pp.parse(""), options={"workers": 0}, **arguments) as batches:
             for batch in itertools.islice(batches, 5):
                 nbytes = batch["image"].nbytes

@@ -12,10 +12,11 @@ from jaxmem.data import open_source, order, parse_pp
 from jaxmem.data.loader.batches import train_batches
 from jaxmem.data.loader.skipping import Skip, Tally
 from jaxmem.data.loader.stream import Stream
+from jaxmem.data.source import Source
 from jaxmem.errors import UserError
 
 
-class Shards:
+class Shards(Source):
     """Each record is its number."""
 
     def __init__(self, sizes):

@@ -15,7 +15,7 @@ from jaxmem.config import load_config
 from jaxmem.data import pp
 from jaxmem.data.loader.batches import train_batches
 from jaxmem.data.loader.skipping import Skip, Tally
-from jaxmem.data.source import BadRecord
+from jaxmem.data.source import BadRecord, Source
 from jaxmem.errors import UserError
 from jaxmem.evaluators.feed import Feed
 from jaxmem.loop import inputs
@@ -24,7 +24,7 @@ from jaxmem.step.builder import Step
 FAULTS = {3: truncated(), 7: b"", 11: png_that_claims(9000, 9000), 12: BadRecord("missing file")}
 
 
-class Pairs:
+class Pairs(Source):
     def __init__(self, count, faults):
         self.count, self.faults = count, faults
 

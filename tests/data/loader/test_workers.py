@@ -17,6 +17,7 @@ from support import ROOT
 from jaxmem.data import pp
 from jaxmem.data.loader import batches as loader
 from jaxmem.data.loader.skipping import Tally
+from jaxmem.data.source import as_source
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins
 
@@ -58,7 +59,8 @@ from jaxmem.data import pp
 from jaxmem.data.loader import batches as loader
 arguments = dict(seed=0, batch_size=4, start_step=0, pieces=[range(4)], options={"workers": 1})
 try:
-    with loader.train_batches([{"x": np.zeros(9)}], pp.parse(""), **arguments) as batches:
+    source = as_source([{"x": np.zeros(9)}])
+    with loader.train_batches(source, pp.parse(""), **arguments) as batches:
         print(next(batches)["x"].shape, flush=True)
         sys.stdin.read()
 except KeyboardInterrupt:
@@ -75,7 +77,9 @@ def _ops_of_a_config_file(tmp_path):
 def take(spec, workers, tally=None):
     arguments = dict(seed=0, batch_size=8, start_step=3, pieces=[range(8)], tally=tally)
     options = {"workers": workers}
-    with loader.train_batches(SOURCE, pp.parse(spec), options=options, **arguments) as batches:
+    with loader.train_batches(
+        as_source(SOURCE), pp.parse(spec), options=options, **arguments
+    ) as batches:
         taken = list(itertools.islice(batches, 6))
     return {key: np.concatenate([batch[key] for batch in taken]) for key in taken[0]}
 

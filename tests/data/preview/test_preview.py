@@ -9,6 +9,7 @@ from PIL import Image
 
 from jaxmem import preview
 from jaxmem.data.preview import contact_sheet, survey
+from jaxmem.data.source import as_source
 from jaxmem.errors import UserError
 
 ODD = '<b>é</b> {0} %s "$(x)" \x1b[2J'
@@ -60,7 +61,7 @@ def test_the_sheet_shows_images_above_their_captions(folder, tmp_path):
 
 def test_the_sheet_samples_all_of_the_data():
     source = [{"image": flat((i, 0, 0), (1, 1)), "caption": str(i)} for i in range(250)]
-    samples = survey.survey(source, None, sample=True).samples
+    samples = survey.survey(as_source(source), None, sample=True).samples
     numbers = [int(caption) for _, caption in samples]
     assert numbers == [image.getpixel((0, 0))[0] for image, _ in samples]
     assert len(set(numbers)) == contact_sheet.CELLS

@@ -9,7 +9,7 @@ import mock_buckets
 import pytest
 from source_files import shard, write
 
-from jaxmem.data import open_source, order, parse_pp
+from jaxmem.data import open_source, parse_pp
 from jaxmem.data import source as records
 from jaxmem.data.loader.stream import Stream
 from jaxmem.data.opening import open_for_training
@@ -35,7 +35,7 @@ def indexed(monkeypatch):
 
 
 def captions(source, positions):
-    found = records.read(source, [order.record_at(source, 3, p) for p in positions])
+    found = source.read([source.record_at(3, p) for p in positions])
     return [x.reason if isinstance(x, records.BadRecord) else x["caption"] for x in found]
 
 
@@ -146,7 +146,7 @@ def epoch(source, number=0):
     """Returns the captions of one epoch, as batches of 16 take them."""
     stream = Stream(pickle.loads(pickle.dumps(source)), parse_pp(""), 3, 16)
     positions = range(number * len(source), (number + 1) * len(source))
-    return [x["caption"] for x in records.read(source, [*map(stream.record_at, positions)])]
+    return [x["caption"] for x in source.read([*map(stream.record_at, positions)])]
 
 
 @pytest.mark.parametrize("shards", [20, 70])

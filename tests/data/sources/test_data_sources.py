@@ -17,7 +17,7 @@ from tensorflow_datasets.proto import tf_example_pb2
 
 from jaxmem.data import encode_png
 from jaxmem.data.opening import open_source
-from jaxmem.data.source import BadRecord, read, record_name
+from jaxmem.data.source import BadRecord
 from jaxmem.errors import UserError
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
@@ -65,7 +65,7 @@ def test_strips_show_their_captions_and_splits_share_no_handwriting(prepared):
     for split in ("train[:5000]", "test"):
         source = strips(prepared, split)
         names, used[split] = source.class_names, set()
-        for example in read(source, range(len(source))):
+        for example in source.read(range(len(source))):
             strip = np.rint(np.asarray(Image.open(io.BytesIO(example["image"]))) / 255 * 16)
             parts = [part.tobytes() for part in np.hsplit(strip.astype(np.uint8), 3)]
             shown = [targets[part] for part in parts]
@@ -87,16 +87,16 @@ def test_reads_match_those_of_tfds_after_pickling(prepared):
     assert len(source) == 10
     rows = [reference[index] for index in (17, 10, 17, 13)]
     expected = [{**row, "caption": row["caption"].decode()} for row in rows]
-    assert [*read(source, [7, 0, 7]), source[3]] == expected
+    assert [*source.read([7, 0, 7]), source[3]] == expected
 
 
 def test_a_small_data_set_is_read_once_and_ops_cannot_change_it(prepared, monkeypatch):
     source = strips(prepared, "test[10:20]")
     expected = [source[7], source[0]]
-    for example in source.__getitems__([0, 7]):
+    for example in source.read([0, 7]):
         example.clear()
     monkeypatch.setattr(type(source), "_parse", lambda *_: pytest.fail("It was read again."))
-    assert source.__getitems__([7, 0]) == expected
+    assert source.read([7, 0]) == expected
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_nested_features_keep_their_images_encoded(tmp_path):
 def test_holdout_divides_the_train_split_by_image(prepared, tmp_path):
     folder = write_tfrecords(tmp_path, [b"%d" % (n % 20) for n in range(60)])
     sides = [
-        [example["image"] for example in read(source, range(len(source)))]
+        [example["image"] for example in source.read(range(len(source)))]
         for split in ("train", "heldout")
         for source in [open_source(dict(path=folder, split=split, holdout=0.3))]
     ]
@@ -200,7 +200,7 @@ def test_tfrecords_are_read_by_name_and_sliced(tmp_path):
     source = open_source(dict(name="old_pairs", data_dir=str(tmp_path), split="train[3:10]"))
     source = pickle.loads(pickle.dumps(source))
     expected = [{"image": b"image %d" % n, "caption": f"é {n}"} for n in range(3, 10)]
-    assert read(source, range(len(source))) == expected
+    assert source.read(range(len(source))) == expected
     assert sorted(source.record_at(0, position) for position in range(7)) == list(range(7))
 
 
@@ -210,9 +210,9 @@ def test_damaged_tfrecords_are_refused(tmp_path):
     first.write_bytes(first.read_bytes().replace(b"image 1", b"image 7"))
     last.write_bytes(last.read_bytes()[:-9])
     source = open_source(dict(path=folder))
-    faults = {n: x.reason for n, x in enumerate(read(source, range(6))) if isinstance(x, BadRecord)}
+    faults = {n: x.reason for n, x in enumerate(source.read(range(6))) if isinstance(x, BadRecord)}
     assert faults == {1: "wrong checksum", 5: "truncated or damaged shard"}
-    assert record_name(source, 5) == f"{last}, record 1"
+    assert source.record_name(5) == f"{last}, record 1"
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (3, 5, 3)])

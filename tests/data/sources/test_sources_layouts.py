@@ -12,7 +12,6 @@ from source_files import pairs, pairs_at, shard, write
 
 from jaxmem import preview
 from jaxmem.data.opening import open_source
-from jaxmem.data.source import record_name
 from jaxmem.errors import UserError
 from jaxmem.runtime import hub
 
@@ -102,7 +101,7 @@ def test_unmatched_coco_entries_are_bad_records(tmp_path):
     write(tmp_path, {"1.jpg": "A", "2.jpg": "B", "c.json": text})
     source = open_source(dict(path=tmp_path / "c.json"))
     assert pairs(source) == ["empty caption", "empty caption", "missing file", "no image path"]
-    assert record_name(source, 2).endswith("c.json, entry 3 (3.jpg)")
+    assert source.record_name(2).endswith("c.json, entry 3 (3.jpg)")
 
 
 def test_two_years_of_coco_need_a_choice(tmp_path):

@@ -6,6 +6,7 @@ import shutil
 
 import jax
 import numpy as np
+import pytest
 from source_files import shard, tar, write
 from support import ROOT
 
@@ -14,6 +15,7 @@ from jaxmem.data import encode_png, open_source, parse_pp
 from jaxmem.data.loader import batching
 from jaxmem.data.loader.stream import Stream
 from jaxmem.data.mixture import Mixture
+from jaxmem.data.source import as_source
 from jaxmem.loop import training
 from jaxmem.workdir.resuming import with_edition
 from jaxmem.workdir.runs import locate, read_config
@@ -42,9 +44,11 @@ def test_the_order_is_that_of_the_first_release(tmp_path):
         "shards": open_source(shards),
         "resampled shards": open_source(shards | dict(resample=True)),
         "shards less a holdout": open_source(shards | dict(holdout=0.3)),
-        "mixture": Mixture([range(13), open_source(shards), range(70_000)], [5000, 1000, 1]),
+        "mixture": Mixture(
+            [as_source(range(13)), open_source(shards), as_source(range(70_000))], [5000, 1000, 1]
+        ),
     }
-    streams = {name: Stream(source, parse_pp(""), 7) for name, source in sources.items()}
+    streams = {name: Stream(as_source(source), parse_pp(""), 7) for name, source in sources.items()}
     assert {name: [*map(x.record_at, POSITIONS)] for name, x in streams.items()} == RELEASED
 
 

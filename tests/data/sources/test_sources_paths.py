@@ -8,7 +8,6 @@ from source_files import pairs, pairs_at, shard, tar, write
 
 from jaxmem.config.defaults import DATA_KEYS, default_values
 from jaxmem.data.opening import open_source
-from jaxmem.data.source import record_name
 from jaxmem.errors import UserError
 
 KEYS = [f"{n:03}" for n in range(200)]
@@ -32,7 +31,7 @@ def test_captions_are_the_first_line_beside_each_image(tmp_path):
         ("d.png", "Wide"),
         ("sub/é {1}.webp", "odd"),
     ]
-    assert record_name(source, 2) == f"{tmp_path}/c.png"
+    assert source.record_name(2) == f"{tmp_path}/c.png"
 
 
 def test_subfolders_are_classes(tmp_path):
@@ -116,7 +115,7 @@ def test_holdout_puts_each_image_on_one_side(tmp_path, path):
     assert sorted(pairs(train) + pairs(heldout)) == sorted(pairs_at(path))
     assert not dict(pairs(train)).keys() & dict(pairs(heldout)).keys()
     assert 30 < len(dict(pairs(heldout))) < 70
-    assert pairs(heldout)[0][0][:3] in record_name(heldout, 0)
+    assert pairs(heldout)[0][0][:3] in heldout.record_name(0)
     if ".tar" in path:
         assert sorted(train.record_at(0, n) for n in range(len(train))) == list(range(len(train)))
 

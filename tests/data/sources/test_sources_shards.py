@@ -10,7 +10,6 @@ from jaxmem.data import order
 from jaxmem.data import source as records
 from jaxmem.data.opening import open_source
 from jaxmem.data.shards import shard_index
-from jaxmem.data.source import record_name
 from jaxmem.data.storage import index_cache
 from jaxmem.errors import UserError
 
@@ -78,7 +77,7 @@ def test_the_same_key_in_several_shards(tmp_path, pattern):
     write(tmp_path, {f"{n}.tar": tar([("0.jpg", n), ("0.txt", f"of {n}")]) for n in numbers})
     source = open_source(dict(path=f"{tmp_path}/{pattern}".replace("{tmp}", str(tmp_path))))
     assert pairs(source) == [(n, f"of {n}") for n in numbers]
-    assert record_name(source, 1) == f"{tmp_path}/09.tar: 0"
+    assert source.record_name(1) == f"{tmp_path}/09.tar: 0"
 
 
 def test_captions_in_json_labels_and_other_members(saved):

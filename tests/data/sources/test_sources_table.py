@@ -8,7 +8,6 @@ from source_files import pairs, pairs_at, write
 
 from jaxmem.data import source as records
 from jaxmem.data.opening import open_source
-from jaxmem.data.source import record_name
 from jaxmem.data.tables import table_index
 from jaxmem.errors import UserError
 
@@ -77,7 +76,7 @@ def test_captions_stay_text(table):
 def test_a_caption_may_span_lines(table):
     source = open_source(dict(path=table('image,caption\r\na.png,"x\r\n\r\ny"\r\nb.png,z')))
     assert pairs(source) == [("A", "x\n\ny"), ("B", "z")]
-    assert record_name(source, 1).endswith("pairs.csv, line 5 (b.png)")
+    assert source.record_name(1).endswith("pairs.csv, line 5 (b.png)")
 
 
 def test_stray_quotes_between_tabs_swallow_no_rows(table):
@@ -206,7 +205,7 @@ def test_nan_and_null_are_missing_but_typed_words_are_not(table):
 def test_labels_as_spreadsheets_write_them(table, cells, edition, names, labels):
     path = table("image;text;label\n" + "".join(f"a.png;x;{cell}\n" for cell in cells.split()))
     source = open_source(dict(path=path, edition=edition))
-    found = [x["label"] for x in records.read(source, range(len(source))) if isinstance(x, dict)]
+    found = [x["label"] for x in source.read(range(len(source))) if isinstance(x, dict)]
     assert (source.class_names, found) == (names, labels)
     assert source.label_numbers == ([] if names else sorted(set(labels)))
 
@@ -254,7 +253,7 @@ def test_many_tables_are_scanned_once_and_leave_no_file_open(tmp_path, monkeypat
     before = psutil.Process().num_fds()
     source = open_source(dict(path=tmp_path / "{000..099}.csv"))
     expected = [dict(image=b"A", caption=str(n), label=n % 3) for n in range(100)]
-    assert records.read(source, range(100)) == expected
+    assert source.read(range(100)) == expected
     assert psutil.Process().num_fds() <= before
 
 

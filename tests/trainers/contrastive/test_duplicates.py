@@ -22,6 +22,7 @@ from jaxmem import trees
 from jaxmem.config import load_config
 from jaxmem.data import encode_png, open_source
 from jaxmem.data.loader.batches import train_batches
+from jaxmem.data.source import as_source
 from jaxmem.errors import UserError
 from jaxmem.step.builder import Step
 from jaxmem.trainer import Context
@@ -44,6 +45,7 @@ def picture(shade):
 def batches(step, source, count=1, rows=None, workers=0):
     size = step.config.input.batch_size
     options = dict(seed=0, batch_size=size, start_step=0, options=dict(workers=workers))
+    source = as_source(source)
     with train_batches(source, step.pipeline, pieces=[rows or range(size)], **options) as stream:
         return [jax.tree.map(np.copy, batch) for batch in itertools.islice(stream, count)]
 
