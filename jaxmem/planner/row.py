@@ -11,7 +11,7 @@ MARGINS = {"cpu": 0.20, "gpu": 0.13, "tpu": 0.05}
 """The share of the capacity that `fits` leaves free, for what the compiler does not see.
 
 Measured peaks have reached 1.21 times the plan on a CPU, and 1.14 times on a GPU. No TPU has been
-measured. `docs/planning.md` has the cases.
+measured. `docs/benchmarks.md` has the cases.
 """
 
 PARTS = {  # Whether a part is exact, from array shapes, or derived from the compiler's total.

@@ -368,7 +368,7 @@ def test_gpu_capacity_follows_the_allocators_share(monkeypatch):
 
 
 def measured_over_compiled(*more):
-    """Runs one of the CPU cases of docs/planning.md."""
+    """Runs one of the CPU cases of docs/benchmarks.md."""
     plain = "--config.dtype=float32", "--config.memory.remat=none", "--target=cpu:1", "--measure"
     (row,) = plan("configs/siglip_b16.py:variant=Ti/16", *plain, *more)
     print(f"planned {row['peak_bytes'] / GIB:.3f} GiB, measured {row['measured_bytes'] / GIB:.3f}")

@@ -8,7 +8,7 @@ from jaxmem.planner.compiled.traffic import SENT
 
 
 class Shares(NamedTuple):
-    """The shares of a card's peaks that programs reach. `docs/planning.md` gives their origin."""
+    """The shares of a card's peaks that programs reach. `docs/benchmarks.md` says why."""
 
     matmul: float
     memory: float
