@@ -1,21 +1,19 @@
 """From the bytes of a table or a caption file to text."""
 
 import codecs
-import functools
-import io
 import logging
-import re
 from typing import IO
 
 import chardet
 
 from jaxmem.data.source import BadRecord
 
-_RECOGNISED = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_RECOGNISED = (
+    *("ascii", "utf-8", "utf-8-sig"),
+    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"),
+)
 """With more code pages to choose from, short Western text is taken for Russian or Chinese."""
 _HEAD_BYTES = 256
-_LONG_LINE = 2**16
-_NOT_ASCII = re.compile(rb"[\x80-\xff].{0,4096}[\x80-\xbf]{0,3}")
 
 
 class Decoder:
@@ -27,12 +25,14 @@ class Decoder:
     """
 
     def __init__(self, where: str, encoding: str) -> None:
-        self._where, self._named, self._told = where, encoding, {"utf-8", "utf-8-sig"}
+        self._where = where
+        self._named = encoding
+        self._announced = {"utf-8", "utf-8-sig"}
 
     def announce(self, encoding: str) -> None:
         """Says that a codec is in use, unless that has been said."""
-        if encoding not in self._told:
-            self._told.add(encoding)
+        if encoding not in self._announced:
+            self._announced.add(encoding)
             logging.getLogger(__name__).log(
                 logging.INFO if self._named else logging.WARNING,
                 "Reading the text of %s as %s. If that garbles it, name its encoding with "
@@ -43,7 +43,8 @@ class Decoder:
 
     def text(self, data: bytes) -> str:
         """Returns a caption file. What does not decode is marked, for `caption_of` to refuse."""
-        self.announce(encoding := codec_of(io.BytesIO(data), self._named))
+        encoding = codecs.lookup(self._named or _recognise(data)).name
+        self.announce(encoding)
         try:
             text = data.decode(encoding, "surrogateescape")
         except UnicodeError:  # Only bytes above 127 can be marked.
@@ -51,23 +52,24 @@ class Decoder:
         return text.removeprefix("\ufeff").strip()
 
 
-def codec_of(stream: IO[bytes], named: str) -> str:
-    """Returns the name of a file's codec: that of `data.encoding` if it is set."""
-    return codecs.lookup(named or _recognise(_sample(stream))).name
+def codec_of(table: IO[bytes], named: str) -> str:
+    """Returns the name of a table's codec: that of `data.encoding` if it is set."""
+    return codecs.lookup(named or _recognise(_telling_line(table))).name
 
 
-def _sample(stream: IO[bytes]) -> bytes:
-    """Returns the part that tells most: a table may not fit in memory, and ASCII tells nothing."""
-    head = stream.read(_HEAD_BYTES)
-    stream.seek(0)
+def _telling_line(table: IO[bytes]) -> bytes:
+    """Returns the first line that is not ASCII, or the start of a file in UTF-16 or UTF-32.
+
+    chardet by itself reads the first 200 kB. It would miss an accent that comes later, and one
+    damaged row among them would make it garble all other rows of a table in UTF-8.
+    """
+    head = table.read(_HEAD_BYTES)
     if b"\0" in head:
         return head
-    line = next((line for line in stream if not line.isascii()), b"")
-    # A whole JSON file may be one line.
-    return line if len(line) < _LONG_LINE else next(_NOT_ASCII.finditer(line))[0]
+    table.seek(0)
+    return next((line for line in table if not line.isascii()), b"")
 
 
-@functools.lru_cache(maxsize=1)  # Most captions have the same sample, the empty one.
-def _recognise(sample: bytes) -> str:
-    found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_RECOGNISED)
-    return found["encoding"] or "utf-8"
+def _recognise(data: bytes) -> str:
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_RECOGNISED)["encoding"]
+    return "utf-8" if found in (None, "ascii") else found
