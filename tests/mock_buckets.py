@@ -11,7 +11,7 @@ import pytest
 import s3_server
 from etils.epath import backend
 
-from jaxmem.data.storage import buckets, outages
+from jaxmem.data.storage import clients, outages
 
 SERVERS = {"gs": gcs_server.Bucket, "s3": s3_server.Bucket}
 FAULTS = ("drop", "cut", "short", 429, 500, 503)
@@ -24,13 +24,13 @@ def serving(scheme, folder):
         for name, value in (server.environment(folder) | settings).items():
             patch.setenv(name, value)
         patch.setitem(fsspec.config.conf, "gcs", {"token": "anon"})  # Read when it was imported.
-        _forget_clients(scheme)
+        forget_clients(scheme)
         hurry(patch, scheme)
         try:
             yield server
         finally:
             reset(server)  # Or a copy made ahead of need would outlive these settings.
-            _forget_clients(scheme)
+            forget_clients(scheme)
             server.shutdown()
 
 
@@ -49,7 +49,7 @@ def hurry(patch, scheme, patience=20.0):
     """The clients' own retries take up to half a minute. They still run, without their pauses."""
     patch.setattr(outages, "_FIRST_PAUSE_SECONDS", 0.001)
     patch.setattr(outages, "_PATIENCE_SECONDS", patience)
-    patch.setattr(buckets, "_SILENCE_SECONDS", 5.0)
+    patch.setattr(clients, "_SILENCE_SECONDS", 5.0)
     patch.setattr({"gs": "gcsfs.retry.asyncio", "s3": "s3fs.core.asyncio"}[scheme], _Sleepless())
 
 
@@ -76,6 +76,7 @@ class _Sleepless:
         return (lambda _: asyncio.sleep(0)) if name == "sleep" else getattr(asyncio, name)
 
 
-def _forget_clients(scheme):
+def forget_clients(scheme):
+    clients._client.cache_clear()
     backend.fsspec_backend._get_filesystem.cache_clear()
     fsspec.get_filesystem_class(scheme).clear_instance_cache()

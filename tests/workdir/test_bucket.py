@@ -105,7 +105,9 @@ def test_two_hosts_train_and_then_eval_and_export_read_it(bucket, tmp_path):
 
 def test_the_extra_is_named_where_it_is_missing(bucket, tmp_path):
     (tmp_path / "gcsfs.py").write_text("raise ImportError")
-    assert "pip install gcsfs" in run(f"--config={TOY}", status=2, env={"PYTHONPATH": str(tmp_path)})
+    assert "pip install gcsfs" in run(
+        f"--config={TOY}", status=2, env={"PYTHONPATH": str(tmp_path)}
+    )
 
 
 def test_two_hosts_keep_the_best_average(bucket, tmp_path):

@@ -1,19 +1,22 @@
 """Files in buckets, through the real clients and loopback stores."""
 
 import errno
+import gzip
 import io
 import os
 import random
+import sys
 
+import fsspec
 import pytest
-from etils.epath import backend
 from fsspec.implementations.memory import MemoryFileSystem
-from mock_buckets import FAULTS, SERVERS, fill, in_turn, reset, serving, unreliable
+from mock_buckets import FAULTS, SERVERS, fill, forget_clients, in_turn, reset, serving, unreliable
 from source_files import pairs_at, shard, write
+from store_server import Handler
 
 from jaxmem.data import source as records
 from jaxmem.data.source import BadRecord
-from jaxmem.data.storage import buckets, files, outages
+from jaxmem.data.storage import clients, files, outages
 from jaxmem.data.storage.files import File
 from jaxmem.errors import RunFailed, UserError
 
@@ -165,10 +168,40 @@ def test_a_paged_listing_loses_nothing_to_faults(bucket):
 
 
 def test_a_silent_store_is_asked_again(bucket, monkeypatch):
-    monkeypatch.setattr(buckets, "_SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr(clients, "_SILENCE_SECONDS", 0.2)
+    forget_clients(bucket.root[:2])
     in_turn(bucket, 30.0)
     assert files.read_whole(f"{bucket.root}/d/a.bin") == DATA
     assert len(bucket.requests) > 1
+    forget_clients(bucket.root[:2])
+
+
+@pytest.mark.parametrize("server", ["gs"], indirect=True)
+def test_a_cancelled_request_is_not_taken_for_the_object(bucket, monkeypatch):
+    monkeypatch.setitem(Handler.responses, 499, ("Client Closed Request", ""))
+    for request, expected in every_request(bucket.root)[1:6]:
+        in_turn(bucket, 499)
+        assert request() == expected
+
+
+@pytest.mark.parametrize("server", ["gs"], indirect=True)
+def test_an_object_encoded_with_gzip_is_unpacked_only_when_read_whole(bucket, monkeypatch):
+    download = Handler.download
+    encoded = {"Content-Encoding": "gzip"}
+    monkeypatch.setattr(Handler, "download", lambda x, data, h: download(x, data, h | encoded))
+    packed = gzip.compress(DATA)
+    bucket.put("packed", packed)
+    assert files.read_whole(f"{bucket.root}/packed") == DATA
+    assert File.at(f"{bucket.root}/packed").read(5, 100) == packed[5:105]
+
+
+def test_a_missing_client_is_named(bucket, monkeypatch):
+    scheme = bucket.root[:2]
+    forget_clients(scheme)
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    package = {"gs": "gcsfs", "s3": "s3fs"}[scheme]
+    with pytest.raises(UserError, match=f"pip install {package}$"):
+        File.at(f"{bucket.root}/d/a.bin")
 
 
 @pytest.mark.parametrize("fault", ["drop", 500])
@@ -203,7 +236,7 @@ def test_any_other_store_of_fsspec(monkeypatch):
 
     store = Store(skip_instance_cache=True)
     store.store, store.pseudo_dirs = {}, [""]
-    monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", lambda name: store)
+    monkeypatch.setattr(fsspec, "filesystem", lambda scheme: store)
     store.pipe(path := "az://bucket/d/a.bin", DATA)
     for request, expected in every_request("az://bucket"):
         assert request() == expected
