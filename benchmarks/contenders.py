@@ -73,19 +73,13 @@ def attention(implementation: str, shape: tuple[int, ...], dtype: str, **options
 
 def bare_steps(step: Step, count: int = 1) -> Run:
     """Returns `count` compiled steps on one batch that is on the devices already."""
-    program, state, rng = (
-        step.single.trace().lower().compile(),
-        step.initializer.state(),
-        np.random.default_rng(0),
-    )
-    rows = {
-        name: rng.integers(10, size=x.shape).astype(x.dtype)
-        for name, x in step.batches.whole.items()
-    }
-    batch, controls = (
-        step.batches.put(rows),
-        step.controls(0, 1, np.full(step.optimizer.rate_count, 0.1, np.float32)),
-    )
+    program = step.single.trace().lower().compile()
+    state = step.initializer.state()
+    rng = np.random.default_rng(0)
+    shapes = step.batches.whole
+    rows = {name: rng.integers(10, size=x.shape).astype(x.dtype) for name, x in shapes.items()}
+    batch = step.batches.put(rows)
+    controls = step.controls(0, 1, np.full(step.optimizer.rate_count, 0.1, np.float32))
 
     def run() -> None:
         nonlocal state
