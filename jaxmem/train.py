@@ -38,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     devices.set_mem_fraction(args.mem_fraction)
 
     devices.import_jax()
+    import jax
+
     from jaxmem.loop import fitting, training
     from jaxmem.loop.memory import DoesNotFit
     from jaxmem.runtime import hosts
@@ -52,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     hosts.join(args)
     local = devices.start(args.fake_devices, config.fake_devices)
     devices.cache_compiles(local)
-    if not args.workdir and len(hosts.everyone(0)) > 1:
+    if not args.workdir and jax.process_count() > 1:
         raise UserError("Several processes need a --workdir that all of them see.")
     path = args.workdir or claim.fresh_name(args.config)
     if args.fit:
@@ -70,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise UserError(f"{error}\n{fitting.advice(config, error.row)}") from error
     if hosts.leads():
         print(summary)
-    return summary.signal and 128 + summary.signal
+    return 128 + summary.signal if summary.signal else 0
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """Runs the entries of `config.evals`."""
 
 import functools
-from collections.abc import Iterable
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from etils import epath
@@ -13,11 +15,17 @@ from jaxmem.config.values import checked
 from jaxmem.data.splits import for_evaluator
 from jaxmem.errors import UserError
 from jaxmem.evaluators.registry import build_evaluator, check_evaluator
+from jaxmem.loop.opening import Run
 from jaxmem.step import ema
 from jaxmem.step.builder import Step
 from jaxmem.step.optim import Flat
 from jaxmem.step.scoring import Scorer
+from jaxmem.step.state import TrainState
 from jaxmem.trainer import Variables
+from jaxmem.workdir import leaks
+
+SECONDS = "eval/seconds"
+"""The metric that every evaluation during training logs: how long it took."""
 
 
 class Evaluation:
@@ -28,11 +36,16 @@ class Evaluation:
     """
 
     def __init__(self, step: Step, workdir: epath.Path | None, batch_size: int = 0) -> None:
-        self._step, self._workdir, config = step, workdir, plain(step.config)
-        config["input"]["batch_size"] = batch_size or step.config.input.batch_size
+        self._step = step
+        self._workdir = workdir
         self._score = Scorer(step)
+        config = plain(step.config)
+        if batch_size:
+            config["input"]["batch_size"] = batch_size
+        self._entries: dict[str, Any] = {
+            name: entry for name, entry in config["evals"].items() if entry is not None
+        }
         self.on_ema: list[str] = []
-        self._entries: dict[str, Any] = {k: x for k, x in config["evals"].items() if x is not None}
         self._evaluators = {}
         for name, entry in self._entries.items():
             if not isinstance(entry, dict):
@@ -51,7 +64,7 @@ class Evaluation:
             self._evaluators[name] = build_evaluator(name, options, config, step.mesh)
 
     def periods(self, scale: durations.Timescale) -> dict[str, int]:
-        """Returns the steps between each evaluator's turns. 0 means only at the end."""
+        """Returns the steps between the runs of each evaluator. 0 means only at the end."""
         return {name: scale.steps(entry, "log") for name, entry in self._entries.items()}
 
     def run(
@@ -69,7 +82,38 @@ class Evaluation:
         metrics: dict[str, float] = {}
         for name in self._evaluators if names is None else names:
             seen = ema.averaged(variables, means or {}) if name in self.on_ema else variables
-            predict, score = (functools.partial(f, seen) for f in (self._step.predict, self._score))
+            predict = functools.partial(self._step.predict, seen)
+            score = functools.partial(self._score, seen)
             model = evaluators.Model(predict, step, folder or self._workdir, score)
             metrics |= self._evaluators[name](model)
         return metrics
+
+
+class PeriodicEvaluation:
+    """The evaluators of a training run. Building it refuses any that would score trained data.
+
+    Attributes:
+        periods: The steps between the runs of each evaluator, by name.
+    """
+
+    def __init__(self, run: Run, earlier_data: Sequence[dict[str, Any]]) -> None:
+        self._run = run
+        self._evaluation = Evaluation(run.step, run.workdir)
+        leaks.refuse(run.config, [*earlier_data, plain(run.config.input.data)])
+        self.periods = self._evaluation.periods(run.scale)
+
+    def due(self, done: int) -> list[str]:
+        """Returns the names of the evaluators that follow step `done`."""
+        return [name for name, period in self.periods.items() if self._run.is_due(done, period)]
+
+    def run(self, done: int, state: TrainState) -> dict[str, float]:
+        """Returns the metrics of the evaluators that are due."""
+        began = time.perf_counter()
+        metrics = self._evaluation.run(state.variables, done, self.due(done), state.ema)
+        return metrics | {SECONDS: time.perf_counter() - began}
+
+    def metric_names(self, evaluator: str, done: int, state: TrainState) -> list[str]:
+        """Runs one evaluator outside the workdir, as nothing else tells which metrics it gives."""
+        with tempfile.TemporaryDirectory() as scratch:
+            metrics = self._evaluation.run(state.variables, done, [evaluator], state.ema, scratch)
+        return list(metrics)

@@ -23,6 +23,7 @@ from jaxmem.data.source import Source
 from jaxmem.errors import RunFailed, UserError
 from jaxmem.loop.input_advice import advice
 from jaxmem.step.builder import Step
+from jaxmem.step.state import Metrics
 from jaxmem.trainer import Batch
 
 _log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ _LOADED_BEFORE_COMPILING = 8192
 
 
 @dataclasses.dataclass(frozen=True)
-class _Again:
+class _Repeatable:
     """Makes an iterable of a function that gives an iterator."""
 
     start: Callable[[], Iterator[Batch]]
@@ -52,27 +53,34 @@ class Inputs:
     """
 
     def __init__(self, step: Step, source: Source, start: int, stack: contextlib.ExitStack) -> None:
-        config, self._step, self._source = step.config, step, source
+        config = step.config
+        self._step = step
+        self._source = source
         self._tally = Tally(len(source), config.input.max_skipped)
         self._loader = stack.enter_context(contextlib.ExitStack())
         self._pieces = step.batches.pieces
+        self._stream = Stream(source, step.pipeline, config.seed, config.input.batch_size)
+        self._index = start
+
         # Bad data shows now, before the compile: first in one example, then in a whole piece.
         row = self._pieces.own[0] * step.differentiator.size
-        position = start * (batch_size := config.input.batch_size) + row
-        self._stream = Stream(source, step.pipeline, config.seed, batch_size)
-        example = self._stream.load([position])
+        example = self._stream.load([start * config.input.batch_size + row])
         self._check_shapes(self._extended(example.arrays, start, [row]))
-        self._index, self._host = start, self._load(start)
+        self._loaded = self._load(start)
         if self._pieces.size <= _LOADED_BEFORE_COMPILING:
             # `iter` lets go of the batch once it is used.
-            self._host = itertools.chain(iter([next(self._host)]), self._host)
-        self._in_flight: collections.deque[Any] = collections.deque()
+            self._loaded = itertools.chain(iter([next(self._loaded)]), self._loaded)
+
+        self._in_flight: collections.deque[Metrics] = collections.deque()
         self.seconds_waited = 0.0
         self._began: float | None = None
         self._warned = False
 
     def _load(self, start: int) -> Iterator[Batch]:
-        step, config = self._step, self._step.config
+        """Yields this host's pieces of the batches from step `start` on."""
+        step = self._step
+        config = step.config
+        holds_whole_batch = step.batches.in_pieces and not step.batches.rereads
         loaded = self._loader.enter_context(
             train_batches(
                 self._source,
@@ -83,24 +91,25 @@ class Inputs:
                 pieces=self._pieces,
                 options=plain(config.input),
                 tally=self._tally,
-                ahead=self._pieces.passes
-                if step.batches.in_pieces and not step.batches.rereads
-                else 0,
+                ahead=self._pieces.passes if holds_whole_batch else 0,
             )
         )
         yield from map(self._complete, itertools.count(start * len(self._pieces)), loaded)
 
     def _complete(self, number: int, batch: Batch) -> Batch:
+        """Returns the run's piece of this `number` as the step takes it, or refuses it."""
         index, piece = divmod(number, len(self._pieces))
         batch = self._extended(batch, index, self._pieces[piece])
         self._check_shapes(batch)
-        if check := self._step.trainer.check_batch:
-            check(batch)
+        if self._step.trainer.check_batch:
+            self._step.trainer.check_batch(batch)
         return {name: batch[name] for name in self._step.batches.whole}
 
     def _extended(self, batch: Batch, index: int, rows: list[int]) -> Batch:
         extend = self._step.trainer.extend_batch
-        return batch | extend(self._step.config.seed, index, np.array(rows)) if extend else batch
+        if not extend:
+            return batch
+        return batch | extend(self._step.config.seed, index, np.array(rows))
 
     def _check_shapes(self, batch: Batch) -> None:
         for name, wanted in self._step.batches.whole.items():
@@ -123,7 +132,8 @@ class Inputs:
         an older step to end. With any prefetch the newest step is still running meanwhile, and no
         value is read back.
         """
-        self._began = self._began or time.perf_counter()
+        if self._began is None:
+            self._began = time.perf_counter()
         pieces: Iterable[Batch]
         if self._step.batches.rereads:
             pieces = self._reread(self._index)
@@ -136,20 +146,21 @@ class Inputs:
 
     def _piece(self) -> Batch:
         began = time.perf_counter()
-        rows = next(self._host)
+        rows = next(self._loaded)
         self.seconds_waited += time.perf_counter() - began
         return rows
 
     def _reread(self, index: int) -> Iterable[Batch]:
         """Gives a batch that is loaded anew for each pass, and checked to be the same."""
-        passes, checksums = itertools.count(), dict[int, list[int]]()
+        readings = itertools.count()
+        checksums: dict[int, list[int]] = {}
 
-        def one_pass() -> Iterator[Batch]:
-            done = next(passes)
-            self._tally.repeating = done > 0
-            if done and not done % self._pieces.reads:  # A float16 step is being repeated.
+        def read_once() -> Iterator[Batch]:
+            reading = next(readings)
+            self._tally.repeating = reading > 0
+            if reading and reading % self._pieces.reads == 0:  # A float16 step is being repeated.
                 self._loader.close()
-                self._host = self._load(index)
+                self._loaded = self._load(index)
             for piece in range(self._pieces.passes):
                 rows = self._piece()
                 sums = [zlib.crc32(np.ascontiguousarray(x).data) for x in rows.values()]
@@ -161,7 +172,7 @@ class Inputs:
                     )
                 yield rows
 
-        return _Again(one_pass)
+        return _Repeatable(read_once)
 
     def report(self) -> dict[str, float]:
         """Returns this host's totals since the start, and warns once if input holds it back."""
@@ -179,14 +190,16 @@ class Inputs:
         return {"input/seconds_waited": self.seconds_waited, "input/skipped": self._tally.skipped}
 
     def _advice(self) -> str:
-        config, image = self._step.config, self._step.batches.whole.get("image")
+        config = self._step.config
+        image = self._step.batches.whole.get("image")
         first = (self._index - 1) * config.input.batch_size
         sample = [self._stream.record_at(first + row) for row in self._pieces[0][:5]]
         sides = image.shape[1:3] if image is not None and image.ndim == 4 else ()
-        if (workers := config.input.workers) < 0:
+        workers = config.input.workers
+        if workers < 0:
             workers = len(multiprocessing.active_children())
         return advice(self._source, sample, sides, workers, cores())
 
-    def used_by(self, output: Any) -> None:
-        """Notes an output of the step that took the last batch."""
-        self._in_flight.append(output)
+    def used_by(self, metrics: Metrics) -> None:
+        """Notes the metrics of the step that took the last batch."""
+        self._in_flight.append(metrics)

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from types import FrameType
 
 import jax
 import numpy as np
@@ -18,19 +18,21 @@ from jaxmem.trainer import AXIS
 
 
 class Interrupts:
-    """Gives all hosts one answer after the same step, whichever of them was asked."""
+    """Makes all hosts stop or save after the same step, whichever of them got the signal."""
 
     def __init__(self, mesh: Mesh, ckpt_minutes: float) -> None:
-        self._mesh, self._period, self._signal = mesh, 60 * ckpt_minutes, 0
+        self._mesh = mesh
+        self._period = 60 * ckpt_minutes
+        self._signal = 0
         self._merge = jax.jit(lambda x: x.max(axis=0), out_shardings=NamedSharding(mesh, P()))
         self._under_way: collections.deque[jax.Array] = collections.deque()
         self.saved()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Meanwhile, SIGTERM and Ctrl-C only ask. A second Ctrl-C interrupts at once."""
+        """Meanwhile, SIGTERM and Ctrl-C are only noted for `poll`. A second Ctrl-C interrupts."""
 
-        def note(number: int, frame: Any) -> None:
+        def note(number: int, frame: FrameType | None) -> None:
             if number == self._signal == signal.SIGINT:
                 raise KeyboardInterrupt
             self._signal = number
@@ -49,21 +51,23 @@ class Interrupts:
     def saved(self) -> None:
         """Restarts the time to the next checkpoint."""
         self._since = time.monotonic()
-        self._stale = len(self._under_way)
+        self._is_stale = bool(self._under_way)  # That answer was asked for before this save.
 
     def poll(self) -> tuple[int, bool]:
         """Returns the signal to stop for, or 0, and whether a checkpoint is due by the clock.
 
         Among several hosts the answer is one step old, so that nobody waits for it.
         """
-        own = self._signal, 0 < self._period <= time.monotonic() - self._since
+        is_overdue = 0 < self._period <= time.monotonic() - self._since
         if not self._mesh.is_multi_process:
-            return own
-        rows = np.tile(np.array(own, np.int32), (len(self._mesh.local_devices), 1))
+            return self._signal, is_overdue
+        own = np.array([self._signal, is_overdue], np.int32)
+        rows = np.tile(own, (len(self._mesh.local_devices), 1))
         split = NamedSharding(self._mesh, P(AXIS))
         self._under_way.append(self._merge(jax.make_array_from_process_local_data(split, rows)))
         if len(self._under_way) < 2:
             return 0, False
-        number, due = np.asarray(self._under_way.popleft()).tolist()
-        stale, self._stale = self._stale, 0
-        return number, bool(due) and not stale
+        number, is_any_overdue = np.asarray(self._under_way.popleft()).tolist()
+        is_overdue = bool(is_any_overdue) and not self._is_stale
+        self._is_stale = False
+        return number, is_overdue

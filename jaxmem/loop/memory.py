@@ -2,9 +2,10 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import jax
 import psutil
 
 from jaxmem.config.load import plain
@@ -22,6 +23,7 @@ from jaxmem.runtime import hosts, units
 from jaxmem.step import ignored
 from jaxmem.step.builder import Step
 from jaxmem.step.loss_scale import AGAIN
+from jaxmem.step.state import RunStep
 
 _log = logging.getLogger(__name__)
 
@@ -34,54 +36,93 @@ class DoesNotFit(UserError):
         self.row = row
 
 
-def compile_if_it_fits(step: Step, force: bool) -> tuple[Callable[..., Any], list[str], Row]:
-    """Compiles the step and logs its plan. Returns it, the names of its metrics, and the plan."""
-    devices, local = list(step.mesh.devices), len(step.mesh.local_devices)
+class CompiledStep(NamedTuple):
+    """The step as a function, the names of the metrics that it returns, and what it costs."""
+
+    run: RunStep
+    metric_names: list[str]
+    plan: Row
+
+
+def compile_if_it_fits(step: Step, force: bool) -> CompiledStep:
+    """Compiles the step and logs its plan. Unless forced, it refuses a step that is too large."""
+    devices = list(step.mesh.devices)
     _log.info("Compiling the step for %d x %s.", len(devices), devices[0].device_kind)
-    programs = step.programs()
-    built = [Built(x, *compile_traced(x.traced, step.mesh, quiet=False)) for x in programs.values()]
+    built = {
+        name: Built(program, *compile_traced(program.traced, step.mesh, quiet=False))
+        for name, program in step.programs().items()
+    }
+    programs = list(built.values())
+    row = _judged_row(step, programs, force)
+    _log_memory(step, row)
+    if row.fits is False and not force:
+        raise DoesNotFit(f"{_why_too_large(row)}. --force tries it all the same.", row)
+    _predict_time(step, programs, row)
+
+    run = step.runner({name: program.compiled for name, program in built.items()})
+    metrics = programs[-1].compiled.out_info[1]  # After the state.
+    return CompiledStep(run, [name for name in metrics if name != AGAIN], row)
+
+
+def _judged_row(step: Step, built: list[Built], force: bool) -> Row:
+    """Returns the plan of the step and the evaluators. It refuses a host that is too small."""
+    local = len(step.mesh.local_devices)
     row = step_row(step, built, "local", local)
-    capacity_bytes = capacity_of(devices)
+    capacity = capacity_of(list(step.mesh.devices))
     if row.error:
-        row.judge(capacity_bytes)
+        row.judge(capacity)
         raise DoesNotFit(f"The compiler refused the step: {row.error}", row)
     row.notes += ignored.notes(step)
-    if capacity_bytes is not None and any(step.config.evals.values()):
-        _add_evaluators(row, step, capacity_bytes, EvaluatorPlan(step))
-    row.judge(capacity_bytes)
+    if capacity is not None and any(step.config.evals.values()):
+        _add_evaluators(row, step, capacity, EvaluatorPlan(step))
+    row.judge(capacity)
     fits_devices = row.fits is not False
     row.judge_host(host_memory(), local)
     if fits_devices and row.fits is False and not force:
         raise UserError(f"{row.notes[-1]} Offload less, or lower memory.microbatch.")
+    return row
+
+
+def _log_memory(step: Step, row: Row) -> None:
+    assert row.parts is not None
     for note in row.notes:
         _log.warning(note)
-    assert row.peak_bytes is not None
-    assert row.parts is not None
     peak = units.memory(row.peak_bytes)
-    capacity = units.memory(row.capacity_bytes) if row.capacity_bytes else "memory"
-    _log.info("The step takes %s of each device's %s (compiled):", peak, capacity)
+    _log.info("The step takes %s of each device's %s (compiled):", peak, _capacity_text(row))
     for name, kind in PARTS.items():
         _log.info("  %-28s%12s  %s", name.replace("_", " "), units.memory(row.parts[name]), kind)
     if step.offloaded:
         _log.info("It also takes %s of the host's memory.", units.memory(row.host_bytes))
     if row.eval_bytes:
         _log.info("evals.%s takes %s (compiled).", row.eval_name, units.memory(row.eval_bytes))
-    if row.fits is False and not force:
-        largest = f"evals.{row.eval_name}" if row.needed_bytes > row.peak_bytes else "The step"
-        reason = row.error or (
-            f"{largest} needs {units.memory(row.needed_bytes)} on each device, which does not "
-            f"leave {row.margin:.0%} of {capacity} free"
-        )
-        raise DoesNotFit(f"{reason}. --force tries it all the same.", row)
+
+
+def _capacity_text(row: Row) -> str:
+    return units.memory(row.capacity_bytes) if row.capacity_bytes else "memory"
+
+
+def _why_too_large(row: Row) -> str:
+    assert row.peak_bytes is not None
+    largest = f"evals.{row.eval_name}" if row.needed_bytes > row.peak_bytes else "The step"
+    return row.error or _shortage(largest, row.needed_bytes, row)
+
+
+def _shortage(subject: str, needed: int, row: Row) -> str:
+    return (
+        f"{subject} needs {units.memory(needed)} on each device, which does not leave "
+        f"{row.margin:.0%} of {_capacity_text(row)} free"
+    )
+
+
+def _predict_time(step: Step, built: list[Built], row: Row) -> None:
+    """Adds the step's time to `row`, and logs it."""
     try:
-        costs.add_step(row, built, card_of(devices[0], len(devices)), step)
+        costs.add_step(row, built, card_of(step.mesh.devices[0], step.mesh.size), step)
     except Exception as error:  # Training needs no prediction.
         _log.info("The step's time is not predicted: %r", error)
     if row.step_seconds and row.step_seconds_range:
         times = map(units.seconds, (row.step_seconds, *row.step_seconds_range))
         _log.info("A step is predicted to take %s (%s to %s).", *times)
-    run = step.runner({name: x.compiled for name, x in zip(programs, built, strict=True)})
-    return run, [name for name in built[-1].compiled.out_info[1] if name != AGAIN], row
 
 
 def check_evaluators(step: Step) -> None:
@@ -101,24 +142,21 @@ def check_evaluators(step: Step) -> None:
     if not row.error and row.needed_bytes <= row.limit:
         return
     if weights > row.limit:
-        subject, needed = "The model", weights
+        shortage = _shortage("The model", weights, row)
         remedy = "Use devices with more memory."
     else:
-        subject, needed = f"evals.{row.eval_name}", row.needed_bytes
+        shortage = _shortage(f"evals.{row.eval_name}", row.needed_bytes, row)
         remedy = "Lower --config.memory.microbatch, or the evaluator's batch_size."
-    reason = row.error or (
-        f"{subject} needs {units.memory(needed)} on each device, which does not leave "
-        f"{row.margin:.0%} of {units.memory(capacity)} free"
-    )
-    raise DoesNotFit(f"{reason}. {remedy} --force tries it all the same.", row)
+    raise DoesNotFit(f"{row.error or shortage}. {remedy} --force tries it all the same.", row)
 
 
 def _add_evaluators(row: Row, step: Step, capacity: int, plan: EvaluatorPlan) -> None:
     """Compiles the evaluators that come anywhere near the capacity."""
 
-    def compile_(name: str, traced: Any) -> Footprint:
+    def compile_(name: str, traced: jax.stages.Traced) -> Footprint:
         _log.info("Compiling evals.%s, to see whether it fits.", name)
-        return compile_traced(traced, step.mesh, quiet=False)[1]
+        _, footprint = compile_traced(traced, step.mesh, quiet=False)
+        return footprint
 
     limit = dataclasses.replace(row, capacity_bytes=capacity).limit
     # Hosts tune their kernels together, so all must compile the same programs.

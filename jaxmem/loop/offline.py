@@ -1,8 +1,9 @@
 """Evaluates weights outside training: a checkpoint of a run, or `model_init`."""
 
+import math
 from collections.abc import Collection, Sequence
-from typing import Any
 
+import jax
 from etils import epath
 from ml_collections import ConfigDict
 
@@ -23,7 +24,7 @@ from jaxmem.workdir.resuming import with_edition
 
 def evaluate(
     config: ConfigDict,
-    devices: Sequence[Any],
+    devices: Sequence[jax.Device],
     path: str | None,
     checkpoint: int = 0,
     overridden: Collection[str] = (),
@@ -58,7 +59,7 @@ def evaluate(
 
 def _of_checkpoint(
     config: ConfigDict,
-    devices: Sequence[Any],
+    devices: Sequence[jax.Device],
     workdir: epath.Path,
     checkpoint: int,
     overridden: Collection[str],
@@ -81,29 +82,33 @@ def _of_checkpoint(
     others = [name for name, x in config.evals.items() if x is not None and name not in averaged]
     metrics = evaluation.run(step.initializer.variables(variables), done, others)
     if averaged:
-        variables = step.initializer.variables(read_variables(workdir, done, averaged=True)[1])
+        _, variables = read_variables(workdir, done, averaged=True)
+        variables = step.initializer.variables(variables)
         # These parameters are their own averages.
         metrics |= evaluation.run(variables, done, averaged, trees.flatten(variables.params))
     return {"step": done, **metrics}
 
 
-def _step(config: ConfigDict, devices: Sequence[Any]) -> Step:
-    """The training batch matters here only as a limit, so it need not suit these devices."""
+def _step(config: ConfigDict, devices: Sequence[jax.Device]) -> Step:
+    """Builds the step with a batch that suits these devices. Here that is only a limit."""
     unit = len(devices) * (config.memory.microbatch or 1)
-    batch = -(-config.input.batch_size // unit) * unit
+    batch = math.ceil(config.input.batch_size / unit) * unit
     return Step(override(config, {"input.batch_size": batch}), devices)
 
 
 def _check_model(step: Step, variables: Variables, workdir: epath.Path, done: int) -> None:
     """Refuses a config under which the checkpoint's weights would mean something else."""
-    found, wanted = (trees.flatten(x._asdict()) for x in (variables, step.state.variables))
+    found = trees.flatten(variables._asdict())
+    wanted = trees.flatten(step.state.variables._asdict())
     mismatch = trees.describe_mismatch(found, wanted)
     if mismatch:
         raise UserError(
             f"The checkpoint in {workdir} is not of this config's model. Repeat the run's "
             f"overrides, or leave out --config to use its own:{mismatch}"
         )
-    compared = r"model\.|input\.pp$" + (r"|lora\.alpha$" if lora.is_wanted(step.config) else "")
+    compared = r"model\.|input\.pp$"
+    if lora.is_wanted(step.config):
+        compared += r"|lora\.alpha$"
     ignored = rf"(?!{compared}).*|.*(dropout|_init|_std)"
     changed = runs.differences(workdir, step.config, ignored, done)
     if changed:

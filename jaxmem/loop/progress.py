@@ -5,7 +5,6 @@ import logging
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import tqdm
@@ -13,6 +12,7 @@ from etils import epath
 
 from jaxmem.runtime import hosts, units
 from jaxmem.step.builder import Step
+from jaxmem.step.state import TrainState
 
 _WARM_UP_STEPS = 3
 
@@ -31,8 +31,10 @@ class Progress:
         predicted: float | None,
         waited: Callable[[], float],
     ) -> None:
-        self._predicted, self._waited = predicted, waited
-        self._batch, self._devices = step.config.input.batch_size, step.mesh.size
+        self._predicted = predicted
+        self._waited = waited
+        self._batch = step.config.input.batch_size
+        self._devices = step.mesh.size
         self._bar = tqdm.tqdm(
             initial=min(start, total),
             total=total,
@@ -44,16 +46,20 @@ class Progress:
         self.restart(start)
 
     def restart(self, done: int) -> None:
-        self._since = done, time.perf_counter(), self._waited()
+        """Starts the stretch of steps that the next `report` is about."""
+        self._first = done
+        self._began = time.perf_counter()
+        self._waited_before = self._waited()
 
     def advance(self) -> None:
         with contextlib.suppress(OSError):  # Nobody may be reading any more.
             self._bar.update()
 
     def report(self, done: int, loss: float) -> dict[str, float]:
-        first, began, waited = self._since
-        seconds = time.perf_counter() - began
-        speed, share = (done - first) * self._batch / seconds, (self._waited() - waited) / seconds
+        """Shows and returns the speed since `restart`, and the share of time waited for data."""
+        seconds = time.perf_counter() - self._began
+        speed = (done - self._first) * self._batch / seconds
+        share = (self._waited() - self._waited_before) / seconds
         shown = f"loss {loss:.4f}, {units.figure(speed)} examples/s"
         metrics = {"img/sec/core": speed / self._devices, "input/share_waited": share}
         if self._predicted:
@@ -72,9 +78,11 @@ class Profile:
 
     def __init__(self, workdir: epath.Path, start: int, total: int, count: int) -> None:
         self._first = max(start, min(start + _WARM_UP_STEPS, total - count))
-        self._workdir, self._count, self._tracing = workdir, count * hosts.leads(), False
+        self._workdir = workdir
+        self._count = count if hosts.leads() else 0
+        self._tracing = False
 
-    def between_steps(self, done: int, state: Any) -> None:
+    def between_steps(self, done: int, state: TrainState) -> None:
         if self._count and done in (self._first, self._first + self._count):
             jax.block_until_ready(state)
             if self._tracing:

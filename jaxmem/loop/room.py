@@ -6,28 +6,36 @@ from jaxmem.planner.targets import capacity_of, host_memory
 from jaxmem.runtime import units
 from jaxmem.step.builder import Step
 
+_SMALLER_BATCHES = (
+    "Lower input.batch_size or model.image.res, or set memory.offload=inputs and a small "
+    "memory.microbatch."
+)
+_SMALLER_STATE = "Use a larger host, memory.sharding=optimizer, Adafactor or LoRA."
+
 
 def check(step: Step, force: bool) -> None:
     """Refuses inputs that a device cannot hold, and a host that is too small."""
-    local, batch = step.mesh.local_devices, step.config.input.batch_size
-    streamed = "inputs" in step.offloaded
-    share, capacity = (
-        device_bytes(step.batches.piece if streamed else step.batches.whole),
-        capacity_of(local),
-    )
-    remedy = (
-        "Lower input.batch_size or model.image.res, or set memory.offload=inputs and a small "
-        "memory.microbatch."
-    )
-    if capacity and share > capacity:
+    _check_devices(step)
+    if not force:
+        _check_host(step)
+
+
+def _check_devices(step: Step) -> None:
+    inputs = step.batches.piece if "inputs" in step.offloaded else step.batches.whole
+    needed = device_bytes(inputs)
+    capacity = capacity_of(step.mesh.local_devices)
+    if capacity and needed > capacity:
         raise UserError(
-            f"A batch of {batch:,} takes {units.memory(share)} of {units.memory(capacity)} on "
-            f"each device. {remedy}"
+            f"A batch of {step.config.input.batch_size:,} takes {units.memory(needed)} of "
+            f"{units.memory(capacity)} on each device. {_SMALLER_BATCHES}"
         )
-    parts = {name: len(local) * size for name, size in host_parts(step).items() if size}
-    if sum(parts.values()) > host_memory() and not force:
-        if max(parts.values()) > parts["batches"]:
-            remedy = "Use a larger host, memory.sharding=optimizer, Adafactor or LoRA."
+
+
+def _check_host(step: Step) -> None:
+    devices = len(step.mesh.local_devices)
+    parts = {name: devices * size for name, size in host_parts(step).items() if size}
+    if sum(parts.values()) > host_memory():
+        remedy = _SMALLER_STATE if max(parts.values()) > parts["batches"] else _SMALLER_BATCHES
         sizes = " and ".join(f"{units.memory(size)} for {name}" for name, size in parts.items())
         raise UserError(
             f"This host has {units.memory(host_memory())} of memory, but the step needs {sizes} "

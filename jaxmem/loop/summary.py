@@ -2,35 +2,41 @@
 
 import dataclasses
 import re
+from typing import NamedTuple
 
 from jaxmem.runtime import units
 
 _SHOWN = r"training_loss|[az]/.*|.*/(prec@1|loss)"
 
 
+class Chosen(NamedTuple):
+    """The checkpoint that `keep_best` chose, and why."""
+
+    step: int
+    metric: str
+    value: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """How a run ended. `signal` is the one that stopped it early, or 0.
-
-    `best` is the step that `keep_best` chose, the metric and its value, if there is one.
-    """
+    """How a run ended. `signal` is the one that stopped it early, or 0."""
 
     workdir: str
     steps: int
     metrics: dict[str, float]
     peak_bytes: int
     signal: int = 0
-    best: tuple[int, str, float] | None = None
+    best: Chosen | None = None
 
     def __str__(self) -> str:
         if self.signal:
             return f"Saved step {self.steps:,} and stopped. To go on, give --workdir {self.workdir}"
-        shown = {k: x for k, x in self.metrics.items() if re.fullmatch(_SHOWN, k)}
-        return "\n".join(
-            [
-                f"Trained {self.steps:,} steps in {self.workdir}",
-                *(f"  {name} = {x:.4f}" for name, x in shown.items() if x is not None),
-                *(["  best: step {:,}, with {} = {:.4f}".format(*self.best)] if self.best else []),
-                f"  step memory = {units.memory(self.peak_bytes)} per device (compiled)",
-            ]
-        )
+        lines = [f"Trained {self.steps:,} steps in {self.workdir}"]
+        for name, value in self.metrics.items():
+            if re.fullmatch(_SHOWN, name) and value is not None:
+                lines.append(f"  {name} = {value:.4f}")
+        if self.best:
+            step, metric, value = self.best
+            lines.append(f"  best: step {step:,}, with {metric} = {value:.4f}")
+        lines.append(f"  step memory = {units.memory(self.peak_bytes)} per device (compiled)")
+        return "\n".join(lines)

@@ -33,7 +33,8 @@ class Tracker:
             from wandb import init
         except ImportError:
             raise UserError("The key wandb needs a package: pip install wandb") from None
-        self._init, known = init, inspect.signature(init).parameters
+        self._init = init
+        known = inspect.signature(init).parameters
         for key in self._arguments.keys() - known.keys():
             raise unknown("argument of wandb.init", key, known)
 
@@ -43,28 +44,31 @@ class Tracker:
         if self._arguments is not None and hosts.leads():
             with self._tolerated():
                 self._open(workdir, resumed)
-        run, failed = self._run, True
+        run = self._run  # A later failure clears the attribute, but the record must still end.
+        exit_code = 1
         try:
             yield
-            failed = False
+            exit_code = 0
         finally:
             if run:
                 with self._tolerated():
-                    run.finish(exit_code=int(failed))
+                    run.finish(exit_code=exit_code)
 
     def _open(self, workdir: epath.Path, resumed: bool) -> None:
-        file, config = workdir / "wandb_id", runs.stored_config(workdir) | {"wandb": None}
+        file = workdir / "wandb_id"
+        config = runs.stored_config(workdir) | {"wandb": None}
         known = resumed and file.name in names_in(workdir)
-        arguments = dict(
+        local_workdir = None if runs.in_bucket(workdir) else str(workdir)
+        defaults = dict(
             id=file.read_text() if known else secrets.token_hex(4),
             name=workdir.name,
-            dir=os.getenv("WANDB_DIR") or (None if runs.in_bucket(workdir) else str(workdir)),
+            dir=os.getenv("WANDB_DIR") or local_workdir,
             resume="allow",
             reinit="create_new",
             allow_val_change=True,
         )
         config |= self._arguments.get("config") or {}
-        self._run = self._init(**arguments | self._arguments | {"config": config})
+        self._run = self._init(**defaults | self._arguments | {"config": config})
         runs.write_atomically(file, self._run.id)
 
     def log(self, line: Mapping[str, Any]) -> None:

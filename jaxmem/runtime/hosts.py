@@ -105,6 +105,12 @@ def own_rows(devices: Sequence[Any], batch_size: int) -> list[int]:
 def everyone(*numbers: int) -> list[list[int]]:
     """Returns each process's 32-bit numbers, by process. All must call it together."""
     own = np.array(numbers, np.uint32)
-    return (
-        multihost_utils.process_allgather(own) if jax.process_count() > 1 else own[None]
-    ).tolist()
+    if jax.process_count() == 1:
+        return [own.tolist()]
+    return multihost_utils.process_allgather(own).tolist()
+
+
+def leaders_value(number: int) -> int:
+    """Returns the `number` that the leading process gives. All must call it together."""
+    (value,), *_ = everyone(number)
+    return value

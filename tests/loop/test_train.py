@@ -12,7 +12,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from jaxmem import train
 from jaxmem.config import load_config
 from jaxmem.loop import training
+from jaxmem.loop.evaluation import Evaluation
 from jaxmem.runtime import cli
+from jaxmem.step.initial import Initializer
 from jaxmem.workdir import claim
 
 RESUMABLE = {"ckpt_steps": 2, "model.dropout": 0.2}
@@ -41,7 +43,7 @@ def no_compiles(monkeypatch):
     def refuse(*args, **kwargs):
         pytest.fail("The mistake was not noticed before the model was compiled.")
 
-    monkeypatch.setattr(training.Step, "init", refuse)
+    monkeypatch.setattr(Initializer, "state", refuse)
     monkeypatch.setattr(jax.stages.Lowered, "compile", refuse)
 
 
@@ -147,8 +149,8 @@ def test_a_failed_evaluation_costs_no_training(tmp_path, monkeypatch):
             raise MemoryError
         return {}
 
-    monkeypatch.setattr(training.Evaluation, "periods", lambda *_: {"x": 3})
-    monkeypatch.setattr(training.Evaluation, "run", run)
+    monkeypatch.setattr(Evaluation, "periods", lambda *_: {"x": 3})
+    monkeypatch.setattr(Evaluation, "run", run)
     with pytest.raises(MemoryError):
         training.train(load_config(TOY, {"ckpt_steps": 3}), jax.devices()[:1], str(tmp_path))
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["3"]

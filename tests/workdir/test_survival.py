@@ -21,7 +21,8 @@ import jaxmem
 from jaxmem.config import load_config
 from jaxmem.config.load import override
 from jaxmem.errors import RunFailed, UserError
-from jaxmem.loop import training
+from jaxmem.loop import opening, training
+from jaxmem.loop.evaluation import Evaluation
 from jaxmem.loop.inputs import Inputs
 from jaxmem.step.builder import Step
 from jaxmem.weights.exporting import export
@@ -166,7 +167,7 @@ def test_a_workdir_that_orbax_cannot_use_is_refused(tmp_path, monkeypatch, path)
 
 
 def test_data_of_another_size_is_another_run(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "open_for_training", lambda data: [{}] * 7)
+    monkeypatch.setattr(opening, "open_for_training", lambda data: [{}] * 7)
     with pytest.raises(UserError, match="were 30,000, are 7"):
         train(shutil.copytree(finished, tmp_path / "run"))
 
@@ -206,12 +207,12 @@ def test_a_longer_run_reports_its_jump_in_learning_rate_and_can_be_profiled(
 
 
 def test_an_evaluation_that_was_cut_short_is_made_up_for(tmp_path, monkeypatch):
-    monkeypatch.setattr(training.Evaluation, "periods", lambda *_: {"x": 0})
-    monkeypatch.setattr(training.Evaluation, "run", lambda *_: sys.exit())
+    monkeypatch.setattr(Evaluation, "periods", lambda *_: {"x": 0})
+    monkeypatch.setattr(Evaluation, "run", lambda *_: sys.exit())
     with pytest.raises(SystemExit):
         train(tmp_path)
     for score in 1, 2:
-        monkeypatch.setattr(training.Evaluation, "run", lambda *_, score=score: {"z/x": score})
+        monkeypatch.setattr(Evaluation, "run", lambda *_, score=score: {"z/x": score})
         train(tmp_path)
     assert [(x["step"], x.get("z/x")) for x in read_metrics(tmp_path)[-2:]] == [(5, None), (6, 1)]
 

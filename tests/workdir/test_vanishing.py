@@ -80,7 +80,7 @@ def test_a_run_leaves_alone_the_one_that_has_taken_its_place(finished, tmp_path,
         shutil.rmtree(folder)
         shutil.copytree(finished, folder)
 
-    before(monkeypatch, training._Run, "steps", replace)
+    before(monkeypatch, training._Loop, "train", replace)
     with pytest.raises(RunFailed, match="Another run has started"):
         train(folder, ckpt_keep_last=1)
     assert checkpoint.saved_steps(epath.Path(folder)) == [1, 2]
