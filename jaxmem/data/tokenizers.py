@@ -1,4 +1,13 @@
-"""Tokenizers by name, Hugging Face id, folder or file. None of them needs `transformers`."""
+"""Tokenizers by name, Hugging Face id, folder or file, run by `sentencepiece` or `tokenizers`.
+
+`transformers` is not used, for these measured reasons (version 5.27):
+
+- Its import costs each input worker 1.4 s and 25 MB, or 2.9 s and 206 MB where PyTorch is
+  installed. SigLIP's tokenizer is Python code there, so it cannot be sent to a worker without
+  that import, and it takes 101 µs for a caption instead of 14.
+- It rebuilds a tokenizer from its class and not from its files, which changes the ids of a stored
+  run: with T5's, for 52 of 400 texts that hold unusual characters and spaces.
+"""
 
 import functools
 import json
@@ -13,6 +22,7 @@ from jaxmem.errors import UserError, unknown
 from jaxmem.runtime.hub import Repo
 
 if TYPE_CHECKING:
+    import sentencepiece
     import tokenizers
 
 DIGIT_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -80,10 +90,12 @@ def load_tokenizer(model: str) -> Tokenizer:
         return _BUILT_IN[model]
     if model in RELEASED:
         repo, name = RELEASED[model]
-        return _sentencepiece(Repo(repo).file(name), {}, {})
+        return _sentencepiece(Repo(repo).file(name), config={}, added={})
     path = Path(model).expanduser()
+    if path.is_file() and path.suffix == ".json":
+        return _from_json(path, config={}, added={})
     if path.is_file():
-        return (_from_json if path.suffix == ".json" else _sentencepiece)(path, {}, {})
+        return _sentencepiece(path, config={}, added={})
     if not path.is_dir() and ("/" not in model or path.suffix in (".model", ".json")):
         error = unknown("tokenizer", model, [*_BUILT_IN, *RELEASED])
         raise UserError(f"{error} Or give a Hugging Face id, or a folder or file that exists.")
@@ -94,42 +106,57 @@ def _from_repo(repo: Repo) -> Tokenizer:
     if not repo.find("tokenizer_config.json"):
         repo = repo.with_any("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")
     config = repo.json("tokenizer_config.json") if repo.find("tokenizer_config.json") else {}
-    kind, added = str(config.get("tokenizer_class")), added_tokens.read(repo, config)
-    if kind == "SiglipTokenizer":
-        tokenizer = _siglip(repo.file("spiece.model"), config, added)
-    elif file := repo.find("tokenizer.json"):
-        tokenizer = _from_json(file, config, added)
-    elif kind.startswith("CLIPTokenizer"):
-        tokenizer = _clip(repo.file("vocab.json"), repo.file("merges.txt"), config, added)
-    elif file := repo.find("spiece.model") or repo.find("tokenizer.model"):
-        tokenizer = _sentencepiece(file, config, added)
-    else:
+    added = added_tokens.read(repo, config)
+    tokenizer = _from_files(repo, config, added)
+    if added:  # So that an export needs no added_tokens.json.
+        config["added_tokens_decoder"] = {str(i): token._asdict() for i, token in added.items()}
+    lower_by_default = _class_name(config).startswith(("Siglip", "CLIP"))
+    lower = bool(config.get("do_lower_case", lower_by_default))
+    return tokenizer._replace(lower=lower, settings=config)
+
+
+def _from_files(repo: Repo, config: Mapping[str, Any], added: Added) -> Tokenizer:
+    if _class_name(config) == "SiglipTokenizer":
+        return _siglip(repo.file("spiece.model"), config, added)
+    if repo.find("tokenizer.json"):
+        return _from_json(repo.file("tokenizer.json"), config, added)
+    if _class_name(config).startswith("CLIPTokenizer"):
+        return _clip(repo.file("vocab.json"), repo.file("merges.txt"), config, added)
+    file = repo.find("spiece.model") or repo.find("tokenizer.model")
+    if not file:
         raise UserError(
             f"{repo.source} has no tokenizer.json, spiece.model or tokenizer.model. "
             "Save the model's tokenizer there too."
         )
-    if added:  # So that an export needs no added_tokens.json.
-        config["added_tokens_decoder"] = {str(i): token._asdict() for i, token in added.items()}
-    lower = bool(config.get("do_lower_case", kind.startswith(("Siglip", "CLIP"))))
-    return tokenizer._replace(lower=lower, settings=config)
+    return _sentencepiece(file, config, added)
 
 
-def _token(config: Mapping[str, Any], name: str) -> str | None:
-    token = config.get(f"{name}_token")
+def _class_name(config: Mapping[str, Any]) -> str:
+    return str(config.get("tokenizer_class"))
+
+
+def _token(config: Mapping[str, Any], role: str) -> str | None:
+    """Returns the text of the token that has a role such as "pad", if the config names one."""
+    token = config.get(f"{role}_token")
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _findable(added: Added, config: Mapping[str, Any], own: int, roles: set[int]) -> Added:
-    """Leaves out the tokens that a caption cannot spell out.
+def _findable(
+    added: Added, config: Mapping[str, Any], vocabulary_size: int, role_ids: set[int]
+) -> Added:
+    """Returns the added tokens that a caption may spell out.
 
-    Those are the special ones among a vocabulary's `own` first ids, and any that has a role.
+    A token with a role, such as the end token, is read as plain text. So is a special token of the
+    original vocabulary.
     """
-    named = {_token(config, role) for role in _ROLES}
-    return {
-        i: token
-        for i, token in added.items()
-        if not (i in roles or token.content in named or (token.special and i < own))
-    }
+    role_texts = {_token(config, role) for role in _ROLES}
+    findable = {}
+    for number, token in added.items():
+        has_role = number in role_ids or token.content in role_texts
+        is_original_special = token.special and number < vocabulary_size
+        if not has_role and not is_original_special:
+            findable[number] = token
+    return findable
 
 
 def _sentencepiece(path: Path, config: Mapping[str, Any], added: Added) -> Tokenizer:
@@ -141,61 +168,94 @@ def _sentencepiece(path: Path, config: Mapping[str, Any], added: Added) -> Token
         raise UserError(f"{path} is not a SentencePiece model: {error}") from error
     if model.eos_id() < 0:
         raise UserError(f"The SentencePiece model {path} has no end token. Train it with one.")
-    pad = model.piece_to_id(name) if (name := _token(config, "pad")) else max(model.pad_id(), 0)
     start = [model.bos_id()] if config.get("add_bos_token") else []
-    pad = next((i for i, token in added.items() if token.content == name), pad)
-    size = max([len(model), *(i + 1 for i in added)])
-    found = _findable(added, config, len(model), {model.eos_id(), model.bos_id(), model.unk_id()})
-    split = added_tokens.splitter(found)
+    role_ids = {model.eos_id(), model.bos_id(), model.unk_id()}
+    findable = _findable(added, config, len(model), role_ids)
+    split = added_tokens.splitter(findable)
 
-    later = model
-    if found and "Llama" in str(config.get("tokenizer_class")) and not config.get("legacy"):
-        later = _without_first_space(model)
+    model_after_token = model
+    if findable and "Llama" in _class_name(config) and not config.get("legacy"):
+        model_after_token = _without_first_space(model)
 
     def encode(text: str) -> list[int]:
         ids = [*start]
-        for i, part in enumerate(split(text)):
-            ids += [part] if isinstance(part, int) else (later if i else model).encode(part)
+        for place, part in enumerate(split(text)):
+            if isinstance(part, int):
+                ids.append(part)
+            elif place == 0:
+                ids += model.encode(part)
+            else:
+                ids += model_after_token.encode(part)
         return ids
 
-    lower_case = added_tokens.lowering(found.values())
     return Tokenizer(
-        encode, model.eos_id(), size, pad, backend=model, added=found, lower_case=lower_case
+        encode,
+        eos_id=model.eos_id(),
+        size=max(len(model), max(added, default=0) + 1),
+        pad_id=_pad_id(model, config, added),
+        backend=model,
+        added=findable,
+        lower_case=added_tokens.lowering(findable.values()),
     )
 
 
-def _without_first_space(model: Any) -> Any:
-    """Returns a copy that puts no space before a text."""
+def _pad_id(
+    model: "sentencepiece.SentencePieceProcessor", config: Mapping[str, Any], added: Added
+) -> int:
+    pad = _token(config, "pad")
+    if not pad:
+        return max(model.pad_id(), 0)  # It is -1 in a model without one.
+    for number, token in added.items():
+        if token.content == pad:
+            return number
+    return model.piece_to_id(pad)
+
+
+def sentencepiece_proto(model: "sentencepiece.SentencePieceProcessor") -> Any:
+    """Returns the vocabulary and settings of a model, as the protobuf message of its file."""
     from sentencepiece import sentencepiece_model_pb2
 
-    messages: Any = sentencepiece_model_pb2
-    proto = messages.ModelProto.FromString(model.serialized_model_proto())
+    messages: Any = sentencepiece_model_pb2  # Its classes are made at run time.
+    return messages.ModelProto.FromString(model.serialized_model_proto())
+
+
+def _without_first_space(
+    model: "sentencepiece.SentencePieceProcessor",
+) -> "sentencepiece.SentencePieceProcessor":
+    """Returns a copy that puts no space before a text."""
+    proto = sentencepiece_proto(model)
     proto.normalizer_spec.add_dummy_prefix = False
     return type(model)(model_proto=proto.SerializeToString())
 
 
 def _siglip(path: Path, config: Mapping[str, Any], added: Added) -> Tokenizer:
+    """Returns SentencePiece after SigLIP's cleaning, which removes punctuation and extra spaces."""
     plain = _sentencepiece(path, config, added)
-    model, split = plain.backend, added_tokens.splitter(plain.added)
+    model = plain.backend
+    split = added_tokens.splitter(plain.added)
     # Added tokens are looked for in the text as it was written, so it is lower-cased only after.
-    lowers = bool(plain.added and config.get("do_lower_case", True))
-    unknown = _token(config, "unk") or "<unk>"
-    skipped = len(model.encode(unknown))
+    lowers_late = bool(plain.added and config.get("do_lower_case", True))
+    prefix = _token(config, "unk") or "<unk>"
+    prefix_length = len(model.encode(prefix))
 
     def cleaned(text: str) -> str:
-        return " ".join((text.lower() if lowers else text).translate(_NO_PUNCTUATION).split())
+        if lowers_late:
+            text = text.lower()
+        return " ".join(text.translate(_NO_PUNCTUATION).split())
 
     def encode(text: str) -> list[int]:
         parts = split(_SPACE + text.replace(_SPACE, " "))
         if len(parts) == 1:
             return model.encode(cleaned(text))
-        # `transformers` keeps SentencePiece from putting a space before each part in this way.
         ids: list[int] = []
-        for x in parts:
-            ids += [x] if isinstance(x, int) else model.encode(unknown + cleaned(x))[skipped:]
+        for part in parts:
+            if isinstance(part, int):
+                ids.append(part)
+            else:  # As in `transformers`, a prefix keeps SentencePiece from adding a space.
+                ids += model.encode(prefix + cleaned(part))[prefix_length:]
         return ids
 
-    return plain._replace(encode=encode, lower_case=str if lowers else plain.lower_case)
+    return plain._replace(encode=encode, lower_case=str if lowers_late else plain.lower_case)
 
 
 def _from_json(path: Path, config: Mapping[str, Any], added: Added) -> Tokenizer:
@@ -205,11 +265,11 @@ def _from_json(path: Path, config: Mapping[str, Any], added: Added) -> Tokenizer
         model = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises nothing narrower.
         raise UserError(f"{path} is not a Hugging Face tokenizer: {error}") from error
-    return _wrap(model, config, added, path)
+    return _from_pipeline(model, config, added, path)
 
 
 def _clip(vocab: Path, merges: Path, config: Mapping[str, Any], added: Added) -> Tokenizer:
-    """CLIP's byte pairs from the older pair of files, which is all that Stable Diffusion has."""
+    """Returns CLIP's tokenizer from the older pair of files, which Stable Diffusion ships."""
     import tokenizers
     from tokenizers import normalizers, pre_tokenizers
 
@@ -224,7 +284,7 @@ def _clip(vocab: Path, merges: Path, config: Mapping[str, Any], added: Added) ->
     ends = [(name, model.token_to_id(name)) for name in ("<|endoftext|>", "<|startoftext|>")]
     frame = "<|startoftext|> $A <|endoftext|>"
     model.post_processor = tokenizers.processors.TemplateProcessing(frame, special_tokens=ends)
-    return _wrap(model, config, added, vocab)
+    return _from_pipeline(model, config, added, vocab)
 
 
 def lowers_by_itself(model: "tokenizers.Tokenizer") -> bool:
@@ -232,36 +292,54 @@ def lowers_by_itself(model: "tokenizers.Tokenizer") -> bool:
     return model.normalizer is not None and "a" in model.normalizer.normalize_str("A")
 
 
-def _wrap(model: Any, config: Mapping[str, Any], added: Added, path: Path) -> Tokenizer:
+def _from_pipeline(model: Any, config: Mapping[str, Any], added: Added, path: Path) -> Tokenizer:
+    """Returns the tokenizer that runs a `tokenizers.Tokenizer`, which it changes."""
     import tokenizers
 
     model.add_tokens([tokenizers.AddedToken(**token._asdict()) for token in added.values()])
     padding = model.padding or {}
     model.no_padding()
     model.no_truncation()
-    named = (model.token_to_id(name) for name in (_token(config, "eos"), *_END_TOKENS) if name)
-    if (eos := next((i for i in named if i is not None), None)) is None:
-        raise UserError(f"{path} has no end token. Set eos_token in tokenizer_config.json.")
+    eos_id = _eos_id(model, config, path)
+    pad_id = model.token_to_id(_token(config, "pad") or padding.get("pad_token", "")) or 0
     frame = model.encode("").ids  # The start token and the end token, where it adds them.
-    start = frame[:-1] if frame[-1:] == [eos] else frame
-    pad = model.token_to_id(_token(config, "pad") or padding.get("pad_token", "")) or 0
-    added = {
-        i: AddedToken(*(getattr(token, field) for field in AddedToken._fields))
-        for i, token in model.get_added_tokens_decoder().items()
+    start = frame[:-1] if frame[-1:] == [eos_id] else frame
+
+    role_ids = {*frame, eos_id}
+    if padding:
+        role_ids.add(pad_id)
+    all_added = {
+        number: AddedToken(x.content, x.single_word, x.lstrip, x.rstrip, x.normalized, x.special)
+        for number, x in model.get_added_tokens_decoder().items()
     }
-    roles = {*frame, eos, *([pad] if padding else [])}
-    found = _findable(added, config, model.get_vocab_size(False), roles)
-    if any(token.special for token in found.values()):
-        state = json.loads(model.to_str())
-        for entry in state["added_tokens"]:
-            entry["special"] &= entry["id"] not in found
-        model = tokenizers.Tokenizer.from_str(json.dumps(state))
+    findable = _findable(all_added, config, model.get_vocab_size(with_added_tokens=False), role_ids)
+    if any(token.special for token in findable.values()):
+        model = _with_ordinary_tokens(model, findable)
     model.encode_special_tokens = True  # A caption that spells one out is still plain text.
 
     def encode(text: str) -> list[int]:
         return start + model.encode(text, add_special_tokens=False).ids
 
     # Python lower-cases a final Σ otherwise than the library, so it is left to one that can.
-    lower_case = str if lowers_by_itself(model) else added_tokens.lowering(found.values())
+    lower_case = str if lowers_by_itself(model) else added_tokens.lowering(findable.values())
     size = model.get_vocab_size()
-    return Tokenizer(encode, eos, size, pad, backend=model, added=found, lower_case=lower_case)
+    return Tokenizer(
+        encode, eos_id, size, pad_id, backend=model, added=findable, lower_case=lower_case
+    )
+
+
+def _eos_id(model: "tokenizers.Tokenizer", config: Mapping[str, Any], path: Path) -> int:
+    for name in (_token(config, "eos"), *_END_TOKENS):
+        number = model.token_to_id(name) if name else None
+        if number is not None:
+            return number
+    raise UserError(f"{path} has no end token. Set eos_token in tokenizer_config.json.")
+
+
+def _with_ordinary_tokens(model: "tokenizers.Tokenizer", added: Added) -> "tokenizers.Tokenizer":
+    """Returns a copy in which these added tokens are not special."""
+    state = json.loads(model.to_str())
+    for entry in state["added_tokens"]:
+        if entry["id"] in added:
+            entry["special"] = False
+    return type(model).from_str(json.dumps(state))

@@ -1,4 +1,7 @@
-"""Any of our tokenizers as files that `transformers` loads."""
+"""Any of our tokenizers as files that `transformers` loads.
+
+Its `save_pretrained` cannot write them: it has no place for the run's lower-casing.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,7 @@ from jaxmem.data.tokenizers import (
     Tokenizer,
     load_tokenizer,
     lowers_by_itself,
+    sentencepiece_proto,
 )
 from jaxmem.errors import UserError
 from jaxmem.runtime import hub
@@ -30,7 +34,8 @@ def write_tokenizer(pp: str, folder: Path) -> dict[str, Any]:
             "text. Use --format npz."
         )
     options = calls["tokenize"]
-    tokenizer, lower = load_tokenizer(options["model"]), options["lower"] or "lower" in calls
+    tokenizer = load_tokenizer(options["model"])
+    lower = options["lower"] or "lower" in calls
     pad = tokenizer.pad_id if options["pad_value"] is None else options["pad_value"]
     if options["eos"] == "none":
         raise UserError('Exported tokenizers add the end token, unlike eos="none". Use npz.')
@@ -38,20 +43,27 @@ def write_tokenizer(pp: str, folder: Path) -> dict[str, Any]:
     if settings.get("tokenizer_class") == "SiglipTokenizer":
         (folder / "spiece.model").write_bytes(tokenizer.backend.serialized_model_proto())
         # With this list, even an empty one, `transformers` looks for added tokens in no other file.
-        settings = {"added_tokens_decoder": {}, **settings, "pad_token": _piece(tokenizer, pad)}
+        settings = {
+            "added_tokens_decoder": {},
+            **settings,
+            "pad_token": _token_text(tokenizer, pad),
+        }
     else:
         model = _pipeline(options["model"])
         if "lower" in calls or (lower and not lowers_by_itself(model)):
             _lower_first(model)
         settings = _write_json(model, tokenizer, pad, folder)
-    # The towers attend to padding, so the tokenizer must not offer a mask.
-    ours = dict(model_input_names=["input_ids"], padding_side="right", do_lower_case=lower)
-    ours["model_max_length"] = options["max_len"]
+    ours = dict(
+        model_input_names=["input_ids"],  # The towers attend to padding, so it offers no mask.
+        model_max_length=options["max_len"],
+        padding_side="right",
+        do_lower_case=lower,
+    )
     hub.write_json(folder / "tokenizer_config.json", {**settings, **ours})
     return dict(bos_token_id=None, eos_token_id=tokenizer.eos_id, pad_token_id=pad)
 
 
-def _piece(tokenizer: Tokenizer, number: int) -> str:
+def _token_text(tokenizer: Tokenizer, number: int) -> str:
     added = tokenizer.settings.get("added_tokens_decoder", {}).get(str(number))
     return added["content"] if added else tokenizer.backend.id_to_piece(number)
 
@@ -71,10 +83,11 @@ def _write_json(
 
     They name the generic class, since the others rebuild the pipeline and drop the lower-casing.
     """
-    *start, end = frame = [*tokenizer.encode(""), tokenizer.eos_id]
+    start = tokenizer.encode("")
+    end = tokenizer.eos_id
     model.post_processor = processors.TemplateProcessing(
         [*map(model.id_to_token, start), "$A", model.id_to_token(end)],
-        special_tokens=[(model.id_to_token(i), i) for i in frame],
+        special_tokens=[(model.id_to_token(i), i) for i in (*start, end)],
     )
     (folder / "tokenizer.json").write_text(model.to_str(), encoding="utf-8")
     if isinstance(model.model, models.BPE) and model.model.end_of_word_suffix == "</w>":
@@ -87,7 +100,7 @@ def _write_json(
     )
 
 
-def _pipeline(name: str) -> Any:
+def _pipeline(name: str) -> tokenizers.Tokenizer:
     """Returns a new pipeline that cuts text as `load_tokenizer(name)` does."""
     tokenizer = load_tokenizer(RELEASED[name][0] if name == "gemma" else name)
     if name == "digits":
@@ -100,11 +113,11 @@ def _pipeline(name: str) -> Any:
     elif isinstance(tokenizer.backend, tokenizers.Tokenizer):
         model = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
     else:
-        model = _unigram(tokenizer.backend, name)
+        model = _unigram(tokenizer, name)
         for number, entry in tokenizer.settings.get("added_tokens_decoder", {}).items():
             # As in SentencePiece, a token is found before the text is normalized.
-            found = dict(normalized=False, special=int(number) not in tokenizer.added)
-            model.add_tokens([tokenizers.AddedToken(**entry | found)])
+            changes = dict(normalized=False, special=int(number) not in tokenizer.added)
+            model.add_tokens([tokenizers.AddedToken(**(entry | changes))])
     return model
 
 
@@ -113,12 +126,11 @@ def _vocabulary(words: tuple[str, ...], tokenizer: Tokenizer) -> dict[str, int]:
     return {word: i for i, word in enumerate(["<pad>", *words, *unused, "</s>"])}
 
 
-def _unigram(pieces: Any, name: str) -> Any:
-    from sentencepiece import sentencepiece_model_pb2
-
-    messages: Any = sentencepiece_model_pb2
-    proto = messages.ModelProto.FromString(pieces.serialized_model_proto())
-    trainer, rules = proto.trainer_spec, proto.normalizer_spec
+def _unigram(tokenizer: Tokenizer, name: str) -> tokenizers.Tokenizer:
+    """Returns a pipeline with the vocabulary and the rules of a SentencePiece tokenizer."""
+    proto = sentencepiece_proto(tokenizer.backend)
+    trainer = proto.trainer_spec
+    rules = proto.normalizer_spec
     if trainer.model_type != trainer.UNIGRAM:
         raise UserError(
             f"{name} is not a unigram SentencePiece model, so it cannot be exported. "
