@@ -1,7 +1,7 @@
 """The training loader. A batch is a pure function of (seed, step), so it has no state to save.
 
-A batch is loaded in chunks of rows, by worker processes or in this one, and a thread copies them
-into place. So a worker holds a few chunks, however large the batch is.
+Each piece of a batch is loaded in chunks of rows, by worker processes or in this one, and a thread
+copies them into place. So a worker holds a few chunks, however large the batch is.
 """
 
 import collections
@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import math
 import statistics
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,6 +33,7 @@ _AHEAD_BYTES = 2**30
 _BYTES_PER_WORKER = 2**20
 _MOST_WORKERS_CHOSEN = 32
 _CORES_FOR_TRAINING = 2
+_ROWS_SAMPLED = 7
 
 
 @contextlib.contextmanager
@@ -64,40 +66,45 @@ def train_batches(
         raise UserError("The training data has no examples. Check input.data.")
     options = default_values(ENGINE_KEYS["input"]) | dict(options)
     tally = tally or Tally(len(source), options["max_skipped"])
-    stream, rows = Stream(source, pipeline, seed, batch_size), pieces[0]
-    row_bytes = _row_bytes(stream, [start_step * batch_size + row for row in rows[:7]])
-    parts = -(-len(rows) // max(1, _CHUNK_BYTES // row_bytes))
-    chunks = _Chunks(stream, start_step, pieces, parts)
-    batch_bytes = row_bytes * len(rows)
-    if (count := options["workers"]) < 0:
-        count = choose_workers(batch_bytes, workers.cores())
+    stream = Stream(source, pipeline, seed, batch_size)
+    piece_rows = len(pieces[0])
+    sample = [start_step * batch_size + row for row in pieces[0][:_ROWS_SAMPLED]]
+    row_bytes = _row_bytes(stream, sample)
+    piece_bytes = row_bytes * piece_rows
+    chunk_rows = max(1, _CHUNK_BYTES // row_bytes)
+    chunks = _Chunks(stream, start_step, pieces, per_piece=math.ceil(piece_rows / chunk_rows))
+    worker_count = options["workers"]
+    if worker_count < 0:
+        worker_count = choose_workers(piece_bytes, workers.cores())
+    if not ahead:
+        ahead = 2 if 2 * piece_bytes <= _AHEAD_BYTES else 1
 
     with contextlib.ExitStack() as stack:
         loaded: Iterator[Rows] = map(chunks, itertools.count())
-        if count:
-            _log.info("Input workers: %d", count)
-            loaded = stack.enter_context(workers.results(chunks, count))
-        thread, stop = ThreadPoolExecutor(1, "jaxmem-input"), threading.Event()
+        if worker_count:
+            _log.info("Input workers: %d", worker_count)
+            loaded = stack.enter_context(workers.results(chunks, worker_count))
+        thread = ThreadPoolExecutor(1, "jaxmem-input")
+        stop = threading.Event()
         stack.callback(thread.shutdown, cancel_futures=True)
         stack.callback(stop.set)
         coming = collections.deque(
-            thread.submit(_assemble, loaded, len(rows), stop)
-            for _ in range(ahead or (2 if 2 * batch_bytes <= _AHEAD_BYTES else 1))
+            thread.submit(_assemble, loaded, piece_rows, stop) for _ in range(ahead)
         )
         stack.callback(coming.clear)  # Shared memory cannot be freed once Python is exiting.
 
         def take() -> dict[str, np.ndarray]:
             arrays, skips = coming.popleft().result()
-            coming.append(thread.submit(_assemble, loaded, len(rows), stop))
-            tally.add(len(rows), skips)
+            coming.append(thread.submit(_assemble, loaded, piece_rows, stop))
+            tally.add(piece_rows, skips)
             return arrays
 
         yield (take() for _ in itertools.count())
 
 
-def choose_workers(batch_bytes: int, cores: int) -> int:
+def choose_workers(piece_bytes: int, cores: int) -> int:
     """Returns how many processes are worth their start-up, or 0 where a thread does as well."""
-    count = min(batch_bytes // _BYTES_PER_WORKER, cores - _CORES_FOR_TRAINING)
+    count = min(piece_bytes // _BYTES_PER_WORKER, cores - _CORES_FOR_TRAINING)
     return min(count, _MOST_WORKERS_CHOSEN) if count > 1 else 0
 
 
@@ -114,24 +121,27 @@ def _row_bytes(stream: Stream, positions: Sequence[int]) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class _Chunks:
-    """This host's rows of all batches, in numbered chunks, of which `parts` make a piece."""
+    """Loads this host's rows of all batches by numbered chunks, `per_piece` to each piece."""
 
     stream: Stream
     start_step: int
     pieces: Sequence[Sequence[int]]
-    parts: int
+    per_piece: int
 
     def __call__(self, number: int) -> Rows:
-        piece, part = divmod(number, self.parts)
-        step, piece = divmod(piece, len(self.pieces))
-        rows, first = self.pieces[piece], (self.start_step + step) * self.stream.batch_size
-        begin, end = (len(rows) * i // self.parts for i in (part, part + 1))
-        return self.stream.load([first + row for row in rows[begin:end]])
+        pieces_before, chunk = divmod(number, self.per_piece)
+        steps_before, piece = divmod(pieces_before, len(self.pieces))
+        batch_start = (self.start_step + steps_before) * self.stream.batch_size
+        rows = self.pieces[piece]
+        begin = len(rows) * chunk // self.per_piece
+        end = len(rows) * (chunk + 1) // self.per_piece
+        return self.stream.load([batch_start + row for row in rows[begin:end]])
 
 
 def _assemble(chunks: Iterator[Rows], size: int, stop: threading.Event) -> Rows:
-    """Copies the next chunks into one batch. A chunk that is a whole batch is not copied."""
-    batch, filled = Rows({}, []), 0
+    """Copies the next chunks into a piece of `size` rows. A chunk of that size is not copied."""
+    piece = Rows({}, [])
+    filled = 0
     while not stop.is_set():
         arrays, skips = next(chunks)
         if not arrays:
@@ -144,15 +154,20 @@ def _assemble(chunks: Iterator[Rows], size: int, stop: threading.Event) -> Rows:
             return Rows({key: np.asarray(array) for key, array in arrays.items()}, skips)
         if not filled:
             for key, array in arrays.items():
-                batch.arrays[key] = np.empty((size, *array.shape[1:]), array.dtype)
-        for key, whole in batch.arrays.items():
-            if key not in arrays or arrays[key].shape[1:] != whole.shape[1:]:
-                raise batching.ragged(key)
-            if arrays[key].dtype != whole.dtype:  # As if all the rows were stacked at once.
-                dtypes = whole.dtype, arrays[key].dtype
-                whole = batch.arrays[key] = whole.astype(batching.narrow(np.result_type(*dtypes)))
-            whole[filled : filled + length] = arrays[key]
-        batch.skips.extend(skips)
-        if (filled := filled + length) == size:
-            return batch
+                piece.arrays[key] = np.empty((size, *array.shape[1:]), array.dtype)
+        _copy_rows(arrays, piece.arrays, slice(filled, filled + length))
+        piece.skips.extend(skips)
+        filled += length
+        if filled == size:
+            return piece
     raise CancelledError
+
+
+def _copy_rows(chunk: Mapping[str, np.ndarray], piece: dict[str, np.ndarray], rows: slice) -> None:
+    for key, whole in piece.items():
+        if key not in chunk or chunk[key].shape[1:] != whole.shape[1:]:
+            raise batching.ragged(key)
+        if chunk[key].dtype != whole.dtype:  # As if all the rows were stacked at once.
+            common = np.result_type(whole.dtype, chunk[key].dtype)
+            piece[key] = whole.astype(batching.narrow(common))
+        piece[key][rows] = chunk[key]

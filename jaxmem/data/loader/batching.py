@@ -20,10 +20,9 @@ def load_batch(
     keys: Container[str] | None = None,
 ) -> dict[str, np.ndarray]:
     """Reads, preprocesses and stacks records that are known to be good."""
+    loaded = load_examples(source, pipeline, indices, seed, positions)
     examples = []
-    for index, example in zip(
-        indices, load_examples(source, pipeline, indices, seed, positions), strict=True
-    ):
+    for index, example in zip(indices, loaded, strict=True):
         if isinstance(example, BadRecord):
             raise UserError(f"Cannot use {describe(source, index, example)}. Repair or remove it.")
         examples.append(example)
@@ -33,11 +32,13 @@ def load_batch(
 def load_examples(
     source: Source, pipeline: Pipeline, indices: Sequence[int], seed: int, positions: Iterable[int]
 ) -> list[Example | BadRecord]:
-    """Reads and preprocesses. An example's randomness is that of (seed, its position)."""
+    """Returns each record preprocessed, or its fault. The seed and its position decide chance."""
     examples = list(source.read(indices))
     for i, (raw, rng) in enumerate(zip(examples, _generators(seed, positions), strict=True)):
+        if isinstance(raw, BadRecord):
+            continue
         try:
-            examples[i] = raw if isinstance(raw, BadRecord) else attempt(pipeline.host, raw, rng)
+            examples[i] = attempt(pipeline.host, raw, rng)
         except MemoryError:
             raise UserError(
                 f"Preprocessing {source.record_name(indices[i])} ran out of memory. "
@@ -77,7 +78,8 @@ def ragged(key: str) -> UserError:
 def _generators(seed: int, positions: Iterable[int]) -> Iterator[np.random.Generator]:
     """Yields one generator, moved to each position's own stream: cheaper than making many."""
     bits = np.random.Philox(seed)
-    generator, state = np.random.Generator(bits), bits.state
+    generator = np.random.Generator(bits)
+    state = bits.state
     for position in positions:
         state["state"]["counter"][-1] = position
         bits.state = state

@@ -7,15 +7,17 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Pieces(Sequence[list[int]]):
-    """Each piece lists the places of the next micro-batch of each of this host's devices.
+    """For each piece of a step, the places in the global batch that this host loads.
+
+    A piece holds one micro-batch for each of the host's devices.
 
     Attributes:
         batch_size: The global batch.
         devices: The number of all devices.
-        own: This host's places among them.
+        own: The numbers of this host's devices among them.
         passes: The pieces that make up a batch.
         overlap: Whether each micro-batch is led by the example before it in the global batch.
-        reads: How often a step goes through them.
+        reads: How often a step goes through the pieces.
     """
 
     batch_size: int

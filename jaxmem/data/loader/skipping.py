@@ -6,8 +6,6 @@ import math
 import sys
 from collections.abc import Iterable
 
-import numpy as np
-
 from jaxmem.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -40,10 +38,15 @@ class Tally:
     repeating = False
 
     def __init__(self, records: int, max_share: float) -> None:
-        self._max_share, remembered = max_share, records <= _MOST_REMEMBERED
-        self._records = records if remembered else sys.maxsize
-        self._known = np.zeros(-(-records // 8) * remembered, np.uint8)
-        self._slots = self._distinct = self.skipped = 0
+        self._max_share = max_share
+        self._records = sys.maxsize
+        self._known: bytearray | None = None
+        if records <= _MOST_REMEMBERED:
+            self._records = records
+            self._known = bytearray(math.ceil(records / 8))
+        self.skipped = 0
+        self._slots = 0
+        self._distinct = 0
         self._next_named = 2 * NAMED_IN_FULL
 
     def add(self, slots: int, skips: Iterable[Skip]) -> None:
@@ -53,12 +56,19 @@ class Tally:
         self._slots += slots
         for skip in skips:
             self.skipped += 1
-            byte, bit = divmod(skip.index % self._records, 8)
-            if not (self._known[byte : byte + 1] >> bit & 1).any():
-                self._known[byte : byte + 1] |= 1 << bit
+            if self._remember(skip.index):
                 self._distinct += 1
                 self._warn(skip)
                 self._check(skip)
+
+    def _remember(self, index: int) -> bool:
+        """Marks a record as bad, and returns whether that is news."""
+        if not self._known:
+            return True
+        byte, bit = divmod(index % self._records, 8)
+        is_new = not self._known[byte] & (1 << bit)
+        self._known[byte] |= 1 << bit
+        return is_new
 
     def _warn(self, skip: Skip) -> None:
         if self._distinct <= NAMED_IN_FULL:

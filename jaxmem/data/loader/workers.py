@@ -1,4 +1,4 @@
-"""grain worker processes that compute `function(0)`, `function(1)`, ... in turns."""
+"""grain worker processes that compute `function(0)`, `function(1)`, ... in turn."""
 
 import contextlib
 import functools
@@ -35,7 +35,7 @@ def cores() -> int:
 
 @contextlib.contextmanager
 def results(function: Callable[[int], _T], workers: int) -> Iterator[Iterator[_T]]:
-    """Gives the endless results in order. Their arrays arrive through shared memory."""
+    """Gives `function(0)`, `function(1)`, ... in order. Arrays arrive through shared memory."""
     import grain  # It takes seconds, which a run without workers need not wait for.
 
     job = _Job(_pickled(function))
@@ -53,7 +53,7 @@ def results(function: Callable[[int], _T], workers: int) -> Iterator[Iterator[_T
     ]
     try:
         with _clean_start(), ThreadPoolExecutor(workers) as pool:
-            list(pool.map(_take, iterators))
+            list(pool.map(_take, iterators))  # Waits until all workers have started.
         with contextlib.closing(_take(x) for x in itertools.cycle(iterators)) as in_order:
             yield in_order
     finally:
@@ -69,8 +69,11 @@ class _Job:
 
     def __init__(self, pickled: bytes) -> None:
         self._pickled = pickled
-        own = ((name, x) for name, x in sys.modules.copy().items() if name.startswith(OWN))
-        self._packages = {name: [*x.__path__] for name, x in own if hasattr(x, "__path__")}
+        self._packages = {
+            name: list(module.__path__)
+            for name, module in sys.modules.copy().items()
+            if name.startswith(OWN) and hasattr(module, "__path__")  # Only a package has one.
+        }
 
     @functools.cached_property
     def _function(self) -> Callable[[int], Any]:
@@ -87,7 +90,8 @@ class _Job:
             return RunFailed(str(error))
 
 
-def _take(iterator: Iterator[Any]) -> Any:
+def _take(iterator: Iterator[_T]) -> _T:
+    """Returns a worker's next result, or raises the error that it sent instead."""
     try:
         result = next(iterator)
     except RuntimeError as error:
@@ -121,7 +125,8 @@ def _pickled(function: Callable[[int], Any]) -> bytes:
 @contextlib.contextmanager
 def _clean_start() -> Iterator[None]:
     """Processes started meanwhile run `worker_start` where they would rerun the script."""
-    main, stand_in = sys.modules["__main__"], types.ModuleType("__main__")
+    main = sys.modules["__main__"]
+    stand_in = types.ModuleType("__main__")
     stand_in.__spec__ = importlib.util.find_spec("jaxmem.runtime.worker_start")
     sys.modules["__main__"] = stand_in
     try:
@@ -137,6 +142,7 @@ def _prepare_worker(index: int, count: int) -> None:
 
 def _exit_with_parent() -> None:
     """A killed trainer cannot close its workers, which would wait for it for ever."""
-    if parent := multiprocessing.parent_process():
+    parent = multiprocessing.parent_process()
+    if parent:
         parent.join()
         os._exit(1)

@@ -51,10 +51,12 @@ def choice(n: int | str = "single", fewer_ok: bool = False) -> Transform:
     if n != "single" and not (isinstance(n, int) and n > 0):
         raise ValueError(f'n is "single" or a positive integer, not {n!r}.')
     wanted = n if isinstance(n, int) else 1
+    fewest = 1 if fewer_ok else wanted
 
     def transform(value: Any, rng: np.random.Generator) -> Any:
-        items = value if isinstance(value, list | tuple) or np.ndim(value) else [value]
-        if len(items) < (1 if fewer_ok else wanted):
+        is_list = isinstance(value, list | tuple) or np.ndim(value) > 0
+        items = value if is_list else [value]
+        if len(items) < fewest:
             raise UserError(f"The pp op choice needs {wanted} items, but got {len(items)}.")
         chosen = [items[i] for i in rng.permutation(len(items))[:wanted]]
         return chosen[0] if n == "single" else chosen
@@ -79,7 +81,9 @@ def onehot(
         hot = np.asarray(labels)[..., None] == np.arange(depth)
         if not hot.any(-1).all():
             raise UserError(f"onehot({depth}) needs labels from 0 to {depth - 1}, not {labels!r}.")
-        return np.where(hot.reshape(-1, depth).any(0) if multi else hot, on, off).astype(np.float32)
+        if multi:
+            hot = hot.reshape(-1, depth).any(0)
+        return np.where(hot, on, off).astype(np.float32)
 
     return Op("onehot", transform, key, key_result or key)
 

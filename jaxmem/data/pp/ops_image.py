@@ -28,15 +28,15 @@ def decode(
     """
     if channels != 3:
         raise ValueError("channels must be 3. For one channel, add grayscale(False).")
-    ends = _ends_of(in_range)
+    black_and_white = _checked_range(in_range)
     thumbnails: dict[bytes, np.ndarray] = {}
 
-    def transform(data: Any, rng: np.random.Generator) -> np.ndarray:
+    def transform(data: bytes, rng: np.random.Generator) -> np.ndarray:
         if len(_encoded(data)) > _THUMBNAIL_BYTES:
-            return images.decode(data, ends)
+            return images.decode(data, black_and_white)
         if data in thumbnails:
             return thumbnails[data]
-        image = images.decode(data, ends)
+        image = images.decode(data, black_and_white)
         if image.nbytes <= _THUMBNAIL_BYTES and len(thumbnails) < _THUMBNAILS_KEPT:
             thumbnails[data] = image
         return image
@@ -44,7 +44,7 @@ def decode(
     return transform
 
 
-def _ends_of(in_range: Sequence[float] | None) -> tuple[float, float] | None:
+def _checked_range(in_range: Sequence[float] | None) -> tuple[float, float] | None:
     match in_range:
         case None:
             return None
@@ -68,7 +68,8 @@ def resize_small(smaller_size: int, method: str = "area", antialias: bool = Fals
     The other side is rounded, as in big_vision, or with `antialias` rounded down, as Hugging
     Face's processors do.
     """
-    return _resize_side(min, smaller_size, method, antialias, int if antialias else round)
+    rounding: Callable[[float], int] = int if antialias else round
+    return _resize_side(min, smaller_size, method, antialias, rounding)
 
 
 @register("resize_long", inkey="image")
@@ -82,14 +83,15 @@ def _resize_side(
     length: int,
     method: str,
     antialias: bool,
-    whole: Callable[[float], int],
+    rounding: Callable[[float], int],
 ) -> Transform:
+    """Returns the transform that scales an image until the side that `pick` takes has `length`."""
     require_size("the size", length, limits.SIDE)
     _check_method(length, method)
 
-    def transform(image: Any, rng: np.random.Generator) -> np.ndarray:
+    def transform(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         old = _pixels(image).shape[:2]
-        height, width = (max(1, whole(length * side / pick(*old))) for side in old)
+        height, width = (max(1, rounding(length * side / pick(*old))) for side in old)
         images.check_size(width, height)  # A sliver would grow without bound.
         return resampling.resize(image, (height, width), method, antialias)
 
@@ -110,15 +112,20 @@ def random_crop(crop_size: Size) -> Transform:
     return lambda image, rng: _crop(image, sides, lambda spare: rng.integers(spare + 1))
 
 
-def _crop(image: Any, sides: tuple[int, int] | None, offset: Callable[[int], Any]) -> np.ndarray:
+def _crop(
+    image: np.ndarray, sides: tuple[int, int] | None, offset: Callable[[int], int | np.integer]
+) -> np.ndarray:
+    """Cuts out a box. Along each axis, `offset` places it from the number of spare pixels."""
     height, width = _pixels(image).shape[:2]
-    h, w = sides or (min(height, width),) * 2
+    shorter = min(height, width)
+    h, w = sides or (shorter, shorter)
     if h > height or w > width:
         raise UserError(
             f"Cannot crop {h} × {w} from an image of {height} × {width}. In the pp string, put "
             f"resize_small({max(h, w)}) before the crop."
         )
-    top, left = offset(height - h), offset(width - w)
+    top = offset(height - h)
+    left = offset(width - w)
     return image[top : top + h, left : left + w]
 
 
@@ -134,7 +141,7 @@ def inception_crop(
     box = _random_boxes(area_min, area_max, 3 / 4, 4 / 3)
     finish = _resize_if_sized(size, method, antialias)
 
-    def transform(image: Any, rng: np.random.Generator) -> np.ndarray:
+    def transform(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         height, width = _pixels(image).shape[:2]
         left, top, right, bottom = box(height, width, rng)
         return finish(image[top:bottom, left:right], rng)
@@ -154,19 +161,22 @@ def decode_jpeg_and_inception_crop(
     in_range: Sequence[float] | None = None,
 ) -> Transform:
     """Equals `decode|inception_crop` for any format, but copies only the crop's pixels."""
-    ends = _ends_of(in_range)
+    black_and_white = _checked_range(in_range)
     box = _random_boxes(area_min, area_max, ratio_min, ratio_max)
     finish = _resize_if_sized(size, method, antialias)
 
-    def transform(data: Any, rng: np.random.Generator) -> np.ndarray:
-        image = images.decode_to_pillow(_encoded(data), ends)
-        return finish(np.asarray(image.crop(box(image.height, image.width, rng))), rng)
+    def transform(data: bytes, rng: np.random.Generator) -> np.ndarray:
+        image = images.decode_to_pillow(_encoded(data), black_and_white)
+        crop = image.crop(box(image.height, image.width, rng))
+        return finish(np.asarray(crop), rng)
 
     return transform
 
 
 def _resize_if_sized(size: Size | None, method: str, antialias: bool) -> Transform:
-    return (lambda image, rng: image) if size is None else resize(size, method, antialias)
+    if size is None:
+        return lambda image, rng: image
+    return resize(size, method, antialias)
 
 
 def _random_boxes(
@@ -182,9 +192,11 @@ def _random_boxes(
         for _ in range(10):
             area = height * width * rng.uniform(area_min / 100, area_max / 100)
             aspect = ratio_min * (ratio_max / ratio_min) ** rng.random()
-            h, w = round((area / aspect) ** 0.5), round((area * aspect) ** 0.5)
+            h = round((area / aspect) ** 0.5)
+            w = round((area * aspect) ** 0.5)
             if 0 < h <= height and 0 < w <= width:
-                top, left = int(rng.integers(height - h + 1)), int(rng.integers(width - w + 1))
+                top = int(rng.integers(height - h + 1))
+                left = int(rng.integers(width - w + 1))
                 break
         else:  # The largest central box with such an aspect.
             h = max(1, min(height, round(width / ratio_min)))
@@ -197,7 +209,8 @@ def _random_boxes(
 
 def sides_of(size: Size) -> tuple[int, int]:
     """Returns the height and width that a size stands for."""
-    match tuple(size) if isinstance(size, list | tuple) else (size, size):
+    sides = tuple(size) if isinstance(size, list | tuple) else (size, size)
+    match sides:
         case (int(height), int(width)) if 0 < height < limits.SIDE and 0 < width < limits.SIDE:
             return height, width
     raise ValueError(
@@ -215,7 +228,12 @@ def _check_method(size: Size, method: object) -> None:
 @register("flip_lr", inkey="image")
 def flip_lr() -> Transform:
     """Mirrors half of the images."""
-    return lambda image, rng: _pixels(image)[:, :: -1 if rng.random() < 0.5 else 1]
+
+    def transform(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        pixels = _pixels(image)
+        return pixels[:, ::-1] if rng.random() < 0.5 else pixels
+
+    return transform
 
 
 @register("randaug", inkey="image")
@@ -224,7 +242,7 @@ def rand_augment(num_layers: int = 2, magnitude: float = 10) -> Transform:
     if not (isinstance(num_layers, int) and 0 <= num_layers < 100 and 0 <= magnitude <= 30):
         raise ValueError("num_layers is a count below 100, and magnitude is from 0 to 30.")
 
-    def transform(image: Any, rng: np.random.Generator) -> np.ndarray:
+    def transform(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         if _pixels(image).dtype != np.uint8 or image.shape[2:] != (3,):
             raise UserError("The pp op randaug needs uint8 RGB. Put it before value_range.")
         return randaug.distort(image, num_layers, magnitude, rng)
@@ -236,9 +254,10 @@ def rand_augment(num_layers: int = 2, magnitude: float = 10) -> Transform:
 def grayscale(keep_channels: bool = True) -> Transform:
     """Replaces RGB by its luma, in three channels or one."""
 
-    def transform(image: Any, rng: np.random.Generator) -> np.ndarray:
+    def transform(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         luma = _pixels(image) @ np.array([[0.299], [0.587], [0.114]], np.float32)
-        luma = luma.round() if image.dtype.kind in "iu" else luma
+        if image.dtype.kind in "iu":
+            luma = luma.round()
         return luma.astype(image.dtype).repeat(3 if keep_channels else 1, axis=-1)
 
     return transform
@@ -259,7 +278,9 @@ def value_range(
 
     def transform(image: Any) -> Any:
         share = (_pixels(image).astype(np.float32) - in_min) / (in_max - in_min)
-        return vmin + (share.clip(0, 1) if clip_values else share) * (vmax - vmin)
+        if clip_values:
+            share = share.clip(0, 1)
+        return vmin + share * (vmax - vmin)
 
     return transform
 
@@ -287,17 +308,19 @@ def vgg_value_range(
 @register("clip_value_range", inkey="image", scales=True)
 def clip_value_range() -> Callable[[Any], Any]:
     """Normalises values from 0 to 255 with CLIP's statistics."""
-    mean, std = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+    mean = (0.48145466, 0.4578275, 0.40821073)
+    std = (0.26862954, 0.26130258, 0.27577711)
     return normalize([255 * x for x in mean], [255 * x for x in std])
 
 
-def _encoded(data: Any) -> bytes:
+def _encoded(data: object) -> bytes:
     if not isinstance(data, bytes):
         raise UserError(f"The pp op decode needs an encoded image, not {type(data).__name__}.")
     return data
 
 
 def _pixels(image: Any) -> Any:
+    """Returns an image unchanged, if it is an array of NumPy or of JAX."""
     if not hasattr(image, "ndim"):
         raise UserError(
             f"A pp op needs pixels, but got {type(image).__name__}. Put decode before it."

@@ -63,13 +63,16 @@ def tokenize(
     @functools.lru_cache(maxsize=4096)
     def encode(text: str) -> np.ndarray:
         tokenizer = load_tokenizer(model)
-        ids = tokenizer.encode(tokenizer.lower_case(text) if lower else text)
+        if lower:
+            text = tokenizer.lower_case(text)
+        ids = tokenizer.encode(text)
         if eos == "sticky":
             ids = ids[: max_len - 1]
         if eos != "none":
             ids = [*ids, tokenizer.eos_id]
-        padding = [tokenizer.pad_id if pad_value is None else pad_value] * max_len
-        return np.array((ids + padding)[:max_len], np.int32)
+        pad_id = tokenizer.pad_id if pad_value is None else pad_value
+        padded = ids + [pad_id] * max_len
+        return np.array(padded[:max_len], np.int32)
 
     def transform(value: Any, rng: np.random.Generator) -> np.ndarray:
         texts = texts_of(value)

@@ -21,7 +21,7 @@ _SUPPLIERS = ("flatten", "setdefault")
 """Ops on whole examples that may add entries, but need no other op's result."""
 _PICKERS = ("choice", "tokenize")
 """Ops that take one text of several."""
-_PIECE = re.compile(r"""(?:'(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*"|[^|])+""")
+_OP_TEXT = re.compile(r"""(?:'(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*"|[^|])+""")
 """The text between two `|` that are outside quotes."""
 _Extend = Callable[[Example, Example], Example]
 
@@ -57,10 +57,12 @@ class Pipeline:
         raw = example
         for op in self._host_ops:
             example = op(example, rng)
-        return example | self.extend(raw, example) if self.extend else example
+        if self.extend:
+            return example | self.extend(raw, example)
+        return example
 
     def device(self, batch: Example) -> Example:
-        """Finishes those entries that a batch has. This is JAX code, to be traced."""
+        """Returns a batch with the scaling that waited for the device. It is traced by JAX."""
         batch = dict(batch)
         for op in self._device_ops:
             if op.inkey in batch:
@@ -75,7 +77,8 @@ class Pipeline:
         needed: list[_Call] = []
         needs_all = False
         for call, op in zip(self.calls[::-1], self._ops[::-1], strict=True):
-            needs_all |= not op.inkey and op.name not in (*_FILTERS, *_SUPPLIERS)
+            if not op.inkey and op.name not in (*_FILTERS, *_SUPPLIERS):
+                needs_all = True
             if needs_all or op.outkey == key or op.name in _SUPPLIERS:
                 needed.insert(0, call)
                 key = op.inkey or key
@@ -93,7 +96,7 @@ class Pipeline:
         """
         makers = self._makers(key)
         pickers = [place for place in makers if self._ops[place].name in _PICKERS]
-        fork = (pickers or makers)[0]
+        fork = pickers[0] if pickers else makers[0]  # From this op on, each text goes alone.
         text_key = self._ops[fork].inkey
         rng = np.random.default_rng(0)
 
@@ -120,10 +123,10 @@ class Pipeline:
 
 
 def parse(spec: str, extend: _Extend | None = None) -> Pipeline:
-    """Checks a `pp` string's ops and arguments. Loads no tokenizer or data."""
+    """Returns the pipeline of a `pp` string, with its arguments checked. It loads no files."""
     if not isinstance(spec, str):
         raise UserError(f'pp must be a string such as "decode|resize(224)", not {spec!r}.')
-    texts = map(str.strip, _PIECE.findall(spec))
+    texts = map(str.strip, _OP_TEXT.findall(spec))
     return Pipeline([_parse_call(text) for text in texts if text], extend)
 
 
@@ -150,16 +153,23 @@ def _split(ops: Sequence[Op]) -> tuple[list[Op], list[Op]]:
     host: list[Op] = []
     device: list[Op] = []
     for op in reversed(ops):
-        noticed = any(
-            op.outkey in (later.inkey, later.outkey) if later.inkey else later.name not in _FILTERS
-            for later in host
-        )
-        trailing = op.scales and op.inkey == op.outkey and not noticed
-        (device if trailing else host).insert(0, op)
+        noticed = any(_may_touch(later, op.outkey) for later in host)
+        if op.scales and op.inkey == op.outkey and not noticed:
+            device.insert(0, op)
+        else:
+            host.insert(0, op)
     return host, device
 
 
+def _may_touch(op: Op, key: str) -> bool:
+    """Whether an op may read or write the value of an entry."""
+    if op.inkey:
+        return key in (op.inkey, op.outkey)
+    return op.name not in _FILTERS
+
+
 def _float_keys(host_ops: Sequence[Op]) -> frozenset[str]:
+    """Returns the entries that these ops scale, or make from a scaled one."""
     keys: set[str] = set()
     for op in host_ops:
         if op.scales or op.inkey in keys:

@@ -29,6 +29,8 @@ def _rotate(image: Image.Image, level: float, rng: np.random.Generator) -> Image
 
 
 def _affine(coefficient: int, full: float) -> _Distortion:
+    """Returns the distortion that sets one of Pillow's six affine coefficients, up to ±`full`."""
+
     def distortion(image: Image.Image, level: float, rng: np.random.Generator) -> Image.Image:
         matrix = [1.0, 0.0, 0.0, 0.0, 1.0, 0.0]
         matrix[coefficient] = _either_way(full * level, rng)
@@ -51,7 +53,9 @@ def _solarize_add(image: Image.Image, level: float, rng: np.random.Generator) ->
 
 
 def _cutout(image: Image.Image, level: float, rng: np.random.Generator) -> Image.Image:
-    x, y, half = int(rng.integers(image.width)), int(rng.integers(image.height)), int(40 * level)
+    x = int(rng.integers(image.width))
+    y = int(rng.integers(image.height))
+    half = int(40 * level)
     image = image.copy()
     image.paste(_GREY, (x - half, y - half, x + half, y + half))
     return image

@@ -53,8 +53,11 @@ class Definition:
     def build(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Op:
         """Checks the arguments and returns the op."""
         signature = inspect.signature(self.factory)
-        valid = [*signature.parameters, *(("key", "inkey", "outkey") if self.inkey else ())]
-        if all(p.kind is not p.VAR_KEYWORD for p in signature.parameters.values()):
+        valid = list(signature.parameters)
+        if self.inkey:
+            valid += ["key", "inkey", "outkey"]
+        takes_any_name = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        if not takes_any_name:
             for name in kwargs:
                 if name not in valid:
                     raise unknown(f"argument of the pp op {self.name}:", name, valid)
@@ -75,9 +78,10 @@ class Definition:
         if "key" in kwargs and ("inkey" in kwargs or "outkey" in kwargs):
             raise ValueError("give key, or inkey and outkey, but not both.")
         key = kwargs.pop("key", None)
-        keys = kwargs.pop("inkey", key or self.inkey), kwargs.pop("outkey", key or self.outkey)
-        require_names(*keys)
-        return keys
+        inkey = kwargs.pop("inkey", key or self.inkey)
+        outkey = kwargs.pop("outkey", key or self.outkey)
+        require_names(inkey, outkey)
+        return inkey, outkey
 
 
 _OPS = Registry[Definition]()
@@ -115,9 +119,10 @@ def register(
 
 def lookup(name: str) -> Definition:
     """Returns the op of that name."""
-    if definition := _OPS.find(name):
-        return definition
-    raise unknown("pp op", name, sorted(_OPS.entries))
+    definition = _OPS.find(name)
+    if definition is None:
+        raise unknown("pp op", name, sorted(_OPS.entries))
+    return definition
 
 
 def require_size(name: str, value: object, limit: int) -> None:
