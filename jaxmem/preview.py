@@ -23,10 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--sheet", metavar="FILE.png", help="draw examples with their captions")
     cli.add_source(parser)
     args = parser.parse(argv)
-    if args.sheet and not args.sheet.lower().endswith(".png"):
-        raise UserError(f"--sheet names the PNG file to write, so {args.sheet!r} must end in .png.")
-    if args.sheet and not os.path.isdir(folder := os.path.dirname(args.sheet) or "."):
-        raise UserError(f"--sheet: the folder {folder} does not exist. Make it first.")
+    if args.sheet:
+        _check_sheet_path(args.sheet)
 
     from jaxmem.data.opening import open_source
     from jaxmem.data.pixels import images
@@ -34,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     images.silence_pillow()
     source = open_source({key: vars(args)[key] for key in cli.SOURCE_KEYS})
-    findings = survey.survey(source, sys.stdout if args.list else None, bool(args.sheet))
+    listing = sys.stdout if args.list else None
+    findings = survey.survey(source, listing, sample=bool(args.sheet))
     print(findings, file=sys.stderr if args.list else sys.stdout)
     if not findings.usable:
         raise UserError(f"No example in {args.path} can be used. Repair the faults listed above.")
@@ -45,6 +44,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UserError(f"Cannot write the sheet to {args.sheet}: {error}") from None
         print(f"Wrote {args.sheet}", file=sys.stderr)
     return 0
+
+
+def _check_sheet_path(path: str) -> None:
+    if not path.lower().endswith(".png"):
+        raise UserError(f"--sheet names the PNG file to write, so {path!r} must end in .png.")
+    folder = os.path.dirname(path) or "."
+    if not os.path.isdir(folder):
+        raise UserError(f"--sheet: the folder {folder} does not exist. Make it first.")
 
 
 if __name__ == "__main__":

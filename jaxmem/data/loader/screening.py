@@ -6,7 +6,7 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -26,7 +26,7 @@ _READ_AT_ONCE = 16
 _MAX_THREADS = 4
 """Each may hold an image at the pixel limit."""
 
-_usable: weakref.WeakKeyDictionary[Any, np.ndarray] = weakref.WeakKeyDictionary()
+_usable: weakref.WeakKeyDictionary[Source, np.ndarray] = weakref.WeakKeyDictionary()
 
 
 def scan(
@@ -46,10 +46,10 @@ def scan(
         image = images.decode_to_pillow(data, quiet=quiet) if isinstance(data, bytes) else None
         return look(raw, image)
 
-    def examine_all(part: range) -> list[tuple[int, _T | BadRecord]]:
+    def examine_all(indices: range) -> list[tuple[int, _T | BadRecord]]:
         return [
             (index, raw if isinstance(raw, BadRecord) else attempt(examine, raw))
-            for index, raw in zip(part, source.read(list(part)), strict=True)
+            for index, raw in zip(indices, source.read(list(indices)), strict=True)
         ]
 
     threads = min(cores(), _MAX_THREADS)
@@ -59,8 +59,8 @@ def scan(
             pending.append(pool.submit(examine_all, indices[start : start + _READ_AT_ONCE]))
             if len(pending) > 2 * threads:
                 yield from pending.popleft().result()
-        for part in pending:
-            yield from part.result()
+        for future in pending:
+            yield from future.result()
 
 
 def usable_records(source: Source, pipeline: Pipeline | None = None) -> np.ndarray:
@@ -71,7 +71,7 @@ def usable_records(source: Source, pipeline: Pipeline | None = None) -> np.ndarr
     """
     if pipeline:
         return _screen(source, lambda example, _: pipeline.host(example, np.random.default_rng(0)))
-    with contextlib.suppress(KeyError, TypeError):  # A list cannot be remembered.
+    with contextlib.suppress(KeyError, TypeError):  # A source may not be hashable.
         return _usable[source]
     usable = _screen(source, lambda example, image: None)
     with contextlib.suppress(TypeError):
@@ -83,12 +83,14 @@ def _screen(source: Source, look: Callable[[Example, Image.Image | None], object
     import jax
     from jax.experimental import multihost_utils
 
-    bad, named = np.zeros(len(source), bool), 0
+    bad = np.zeros(len(source), bool)
+    faults = 0
     share = range(jax.process_index(), len(source), jax.process_count())
     for index, fault in scan(source, share, look, quiet=True):
         if isinstance(fault, BadRecord):
-            bad[index], named = True, named + 1
-            if named <= NAMED_IN_FULL:
+            bad[index] = True
+            faults += 1
+            if faults <= NAMED_IN_FULL:
                 _log.warning("Evaluation leaves out %s.", describe(source, index, fault))
     if jax.process_count() > 1:
         bad |= np.asarray(multihost_utils.process_allgather(bad)).any(0)

@@ -15,7 +15,8 @@ from jaxmem.data.pp import Pipeline
 from jaxmem.data.source import BadRecord, Example, Source
 from jaxmem.errors import UserError
 
-_SUBSTITUTE_TRIES, _NEAR_TRIES = 300, 20
+_SUBSTITUTE_TRIES = 300
+_NEAR_TRIES = 20
 _LOOKS_AHEAD = 16
 """The most rows of one load whose next shards are asked for."""
 
@@ -52,21 +53,29 @@ class Stream:
         indices = [self.record_at(position) for position in positions]
         loaded = batching.load_examples(self.source, self.pipeline, indices, self.seed, positions)
         if self._locality.reach:
-            for position in positions[:: 1 + len(positions) // _LOOKS_AHEAD]:
-                self.source.expect(self.record_at(self._lanes.later(position)))
-        examples, skips = [], []
+            self._fetch_ahead(positions)
+        examples = []
+        skips = []
         for position, index, example in zip(positions, indices, loaded, strict=True):
             if isinstance(example, BadRecord):
-                skips.append(Skip(index, batching.describe(self.source, index, example)))
-                example = self._substitute(position, skips[-1])
+                skip = Skip(index, batching.describe(self.source, index, example))
+                skips.append(skip)
+                example = self._substitute(position, skip)
             examples.append(example)
         return Rows(batching.stack(examples), skips)
 
     def record_at(self, position: int) -> int:
-        """Returns the index of the record whose turn it is."""
+        """Returns the index of the record at a position of the stream."""
         return self.source.record_at(self.seed, self._lanes.position(position))
 
+    def _fetch_ahead(self, positions: Sequence[int]) -> None:
+        """Asks the source for the shards that follow those of a few of these positions."""
+        stride = 1 + len(positions) // _LOOKS_AHEAD
+        for position in positions[::stride]:
+            self.source.expect(self.record_at(self._lanes.later(position)))
+
     def _substitute(self, position: int, skip: Skip) -> Example:
+        """Returns a good example, drawn at random, for the slot of a bad record."""
         for drawn in itertools.islice(self._draws(position), _SUBSTITUTE_TRIES):
             index = self.source.record_at(self.seed, drawn)
             [example] = batching.load_examples(
@@ -80,13 +89,15 @@ class Stream:
         )
 
     def _draws(self, position: int) -> Iterator[int]:
-        """Yields places in the source's order, so that a mixture keeps its weights.
+        """Yields random positions in the source's order, at which to look for a substitute.
 
-        Those of shards begin near the bad record, where no other shard must be fetched.
+        They are not indices, so that a mixture keeps its weights. With shards, the first ones lie
+        near the bad record, so that no other shard must be fetched.
         """
         draws = np.random.default_rng([self.seed, position])
         if self._locality.near:
-            here, reach = self._lanes.position(position), 1 + self._locality.reach // 8
+            here = self._lanes.position(position)
+            reach = 1 + self._locality.reach // 8
             yield from draws.integers(max(here - reach, 0), here + reach, _NEAR_TRIES).tolist()
         while True:
             yield int(draws.integers(len(self.source)))

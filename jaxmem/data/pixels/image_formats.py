@@ -31,7 +31,7 @@ class BadImageError(BadRecord, UserError):
     """An image that is not whole, or is too large. The loader skips it, as any BadRecord."""
 
     def __str__(self) -> str:
-        return f"Cannot decode: {self.reason}" + (f" ({self.detail})." if self.detail else ".")
+        return f"Cannot decode: {super().__str__()}."
 
 
 def check_size(width: int, height: int) -> None:
@@ -46,16 +46,17 @@ def opened(data: bytes) -> Iterator[ImageFile.ImageFile]:
     if not data:
         raise BadImageError("empty image")
     try:
-        image = Image.open(io.BytesIO(data), formats=_heif() if _is_heif(data) else _formats())
+        formats = _heif() if _is_heif(data) else _formats()
+        image = Image.open(io.BytesIO(data), formats=formats)
         check_size(*image.size)
         yield image
     except (BadRecord, MemoryError):
         raise
     except Image.UnidentifiedImageError:
-        detail = "a TIFF that is damaged, or has 64-bit samples, float colours or many bands"
-        raise BadImageError(
-            "not an image in any known format", detail if data.startswith(_TIFF_STARTS) else ""
-        ) from None
+        detail = ""
+        if data.startswith(_TIFF_STARTS):
+            detail = "a TIFF that is damaged, or has 64-bit samples, float colours or many bands"
+        raise BadImageError("not an image in any known format", detail) from None
     except Image.DecompressionBombError:
         raise BadImageError(_TOO_LARGE) from None
     except Exception as error:  # Pillow's parsers raise many kinds on damaged files.
@@ -66,9 +67,9 @@ def opened(data: bytes) -> Iterator[ImageFile.ImageFile]:
 
 
 def load_upright(image: Image.Image) -> int:
-    """Decodes the pixels and turns them. Returns the EXIF orientation that they had."""
+    """Decodes the pixels and sets them upright. Returns the EXIF orientation that they had."""
     orientation = 1
-    if image.format == "TIFF":  # Pillow turns it while loading.
+    if image.format == "TIFF":  # Pillow rotates it while loading.
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
         _mend_tiff(image)
     image.load()
@@ -81,10 +82,12 @@ def load_upright(image: Image.Image) -> int:
 
 def _mend_tiff(image: Any) -> None:
     """Keeps Pillow from misreading deep samples."""
-    first, bits = image.tile[0], tiff_tag(image, ExifTags.Base.BitsPerSample) or ()
-    if first.codec_name == "libtiff":  # That library has put the bytes in this machine's order.
-        if first.args[0] in ("F;32BF", "I;16BS", "I;32BS"):
-            image.tile = [first._replace(args=(first.args[0].replace("B", "N"), *first.args[1:]))]
+    tile = image.tile[0]
+    bits = tiff_tag(image, ExifTags.Base.BitsPerSample) or ()
+    if tile.codec_name == "libtiff":  # That library has put the bytes in this machine's order.
+        raw_mode, *others = tile.args
+        if raw_mode in ("F;32BF", "I;16BS", "I;32BS"):
+            image.tile = [tile._replace(args=(raw_mode.replace("B", "N"), *others))]
     elif tiff_tag(image, ExifTags.Base.PlanarConfiguration) == 2 and bits[1:2] == (16,):
         raise BadImageError("TIFF of uncompressed 16-bit planes", "save it interleaved")
 
@@ -124,8 +127,10 @@ def has_deep_colours(image: ImageFile.ImageFile) -> bool:
 def deep_colours(data: bytes, high_bytes: np.ndarray) -> np.ndarray:
     """Returns 16-bit RGB. Pillow gives the low bytes if it reads in the other byte order."""
 
-    def swapped(layout: str) -> str:
-        return "ARGB" if layout == "LA;16B" else layout[:-1] + _OTHER_BYTE_ORDER[layout[-1]]
+    def swapped(raw_mode: str) -> str:
+        if raw_mode == "LA;16B":
+            return "ARGB"
+        return raw_mode[:-1] + _OTHER_BYTE_ORDER[raw_mode[-1]]
 
     with opened(data) as image:
         tiles: list[Any] = image.tile
@@ -134,11 +139,15 @@ def deep_colours(data: bytes, high_bytes: np.ndarray) -> np.ndarray:
             return samples.reshape(high_bytes.shape)
         grey = tiles[0].args == "LA;16B"  # As ARGB, the low byte of its grey becomes red.
         for i, tile in enumerate(tiles):
-            args = tile.args
-            args = swapped(args) if isinstance(args, str) else (swapped(args[0]), *args[1:])
-            tiles[i] = tile._replace(args=args)
+            if isinstance(tile.args, str):
+                tiles[i] = tile._replace(args=swapped(tile.args))
+            else:
+                raw_mode, *others = tile.args
+                tiles[i] = tile._replace(args=(swapped(raw_mode), *others))
         load_upright(image)
-        return high_bytes.astype(np.uint16) << 8 | np.asarray(image)[..., : 1 if grey else 3]
+        channels = 1 if grey else 3
+        low_bytes = np.asarray(image)[..., :channels]
+        return (high_bytes.astype(np.uint16) << 8) | low_bytes
 
 
 @functools.cache

@@ -39,7 +39,7 @@ UNREAD_SUFFIXES = {
 _ORIENTATION = "jaxmem_orientation"
 
 
-class _Turned(np.ndarray):
+class _Reoriented(np.ndarray):
     """Upright pixels that remember their file's EXIF orientation, for the sake of their mask."""
 
     orientation = 1
@@ -55,7 +55,7 @@ def decode(data: bytes, in_range: Range | None = None) -> np.ndarray:
     image = decode_to_pillow(data, in_range)
     if image.info[_ORIENTATION] == 1:
         return np.asarray(image)
-    pixels = np.asarray(image).view(_Turned)
+    pixels = np.asarray(image).view(_Reoriented)
     pixels.orientation = image.info[_ORIENTATION]
     return pixels
 
@@ -87,26 +87,30 @@ def decode_labels(
 
     Args:
         data: The mask's file.
-        image: Its image, as it was decoded. If EXIF turned that, the mask may have to follow.
-        drawn_on: "upright" or "stored": the image's pixels after that turn, or before it. By
-            default the mask's shape must tell.
+        image: Its image, as it was decoded. If EXIF rotated that, the mask may have to follow.
+        drawn_on: "upright" or "stored": the image's pixels after that rotation, or before it.
+            By default the mask's shape must tell.
         palette: The colour of each class, to go by colours instead.
     """
     with _opened_mask(data) as mask:
-        has_own_turn = load_upright(mask) != 1
+        has_own_orientation = load_upright(mask) != 1
     labels = masks.by_colour(mask, palette) if palette else _numbers(mask)
-    if getattr(data, "unquestioned", False):
+    if isinstance(data, masks.MaskFile) and data.unquestioned:
         return labels
     if not palette:
-        masks.check_palette(mask, getattr(data, "usual_indices", {}))
-        if mask.format in ("JPEG", "MPO") or (mask.format == "WEBP" and data[12:16] == b"VP8 "):
+        usual_indices = data.usual_indices if isinstance(data, masks.MaskFile) else {}
+        masks.check_palette(mask, usual_indices)
+        is_lossy_webp = mask.format == "WEBP" and data[12:16] == b"VP8 "
+        if mask.format in ("JPEG", "MPO") or is_lossy_webp:
             labels = masks.black_and_white(labels, mask)
-    if image is None or has_own_turn or drawn_on == "upright":
+    if image is None or has_own_orientation or drawn_on == "upright":
         return labels
     if isinstance(image, Image.Image):
-        orientation, sides = image.info.get(_ORIENTATION, 1), (image.height, image.width)
+        orientation = image.info.get(_ORIENTATION, 1)
+        sides = (image.height, image.width)
     else:
-        orientation, sides = getattr(image, "orientation", 1), image.shape[:2]
+        orientation = image.orientation if isinstance(image, _Reoriented) else 1
+        sides = image.shape[:2]
     return masks.following(labels, orientation, sides, drawn_on == "stored")
 
 
@@ -125,7 +129,8 @@ def usual_mask_indices(files: Iterable[bytes]) -> dict[masks.Colour, int]:
 
 def encode_png(pixels: np.ndarray) -> bytes:
     """Returns the file of a grey or RGB picture whose values run from 0 to 255."""
-    Image.fromarray(pixels.astype(np.uint8)).save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG")
     return file.getvalue()
 
 
@@ -154,17 +159,18 @@ def _numbers(mask: Image.Image) -> np.ndarray:
     labels = np.asarray(mask)
     if labels.ndim == 2:
         return labels
-    if labels.shape[2] > 2 and (labels[..., 1:3] != labels[..., :1]).any():
+    channels = labels.shape[2]
+    if channels > 2 and (labels[..., 1:3] != labels[..., :1]).any():
         remedy = f"save its class indices as a grey or palette PNG, or {masks.BY_COLOUR}"
         raise BadImageError("mask of colours", remedy)
-    if labels.shape[2] in (2, 4) and np.ptp(labels[..., -1]) and not np.ptp(labels[..., 0]):
+    if channels in (2, 4) and np.ptp(labels[..., -1]) and not np.ptp(labels[..., 0]):
         raise BadImageError("mask in the alpha channel", "save it as a grey or palette PNG")
     return labels[..., 0]
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        image = _as_printed(image, profile)
+    if image.mode == "CMYK" and image.info.get("icc_profile"):
+        image = _as_printed(image, image.info["icc_profile"])
     if image.has_transparency_data:
         rgba = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
@@ -190,7 +196,7 @@ def _scaled_colours(
 ) -> Image.Image:
     """Scales 16-bit colours. Pillow keeps their high bytes, which suits only the full range."""
     pixels = np.array(image)
-    if not in_range and pixels[..., :3].max() >= 2**14 >> 8:
+    if not in_range and pixels[..., :3].max() >= 64:  # Some value needs more than 14 bits.
         return image
     deep = image_formats.deep_colours(data, pixels[..., :3])
     pixels[..., :3] = to_8_bits(deep, in_range, quiet)

@@ -1,10 +1,12 @@
-"""What stands between a mask's pixels and its classes: compression, turns and palettes."""
+"""What stands between a mask's pixels and its classes: compression, orientation and palettes."""
 
 import collections
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from jaxmem.data.notices import warn_once
 from jaxmem.data.source import BadRecord
@@ -32,12 +34,12 @@ class MaskFile(bytes):
 
 def black_and_white(greys: np.ndarray, mask: Image.Image) -> np.ndarray:
     """Returns the 0 and 255 that a lossy mask was made from. No other values can be told apart."""
-    step = next(iter(getattr(mask, "quantization", {}).values()), [32])[0]
-    drift = 0 if step <= 8 else -(-step // 16)  # How far JPEG moves the value of an even block.
+    drift = _drift(mask)
     if not drift and not np.ptp(greys):
         return greys
-    white, blocks = greys > 127, _blocks(greys, _JPEG_BLOCK)
+    white = greys > 127
     clean = np.where(white, 255, 0).astype(np.uint8)
+    blocks = _blocks(greys, _JPEG_BLOCK)
     even = blocks[np.ptp(blocks, axis=1) == 0, 0]
     counts = np.bincount(even, minlength=256)
     other_areas = len(even) - counts[: 1 + drift].max() - counts[255 - drift :].max()
@@ -52,6 +54,15 @@ def black_and_white(greys: np.ndarray, mask: Image.Image) -> np.ndarray:
     return clean
 
 
+def _drift(mask: Image.Image) -> int:
+    """Returns how far the compression may have moved the value of an even block."""
+    step = 32  # A guess, for a format that does not state its quantization.
+    if isinstance(mask, JpegImageFile) and mask.quantization:
+        first_table = next(iter(mask.quantization.values()))
+        step = first_table[0]
+    return 0 if step <= 8 else math.ceil(step / 16)
+
+
 def _blocks(pixels: np.ndarray, side: int) -> np.ndarray:
     """Returns a row for each square of the grid."""
     padded = np.pad(pixels, [(0, -length % side) for length in pixels.shape], "edge")
@@ -62,15 +73,24 @@ def _blocks(pixels: np.ndarray, side: int) -> np.ndarray:
 def following(
     labels: np.ndarray, orientation: int, sides: tuple[int, ...], drawn_before: bool
 ) -> np.ndarray:
-    """Turns a mask as EXIF turned its image, now of these sides, if it was drawn before that."""
+    """Returns a mask that fits its image, which was set upright by an EXIF orientation.
+
+    Args:
+        labels: The mask as it is stored.
+        orientation: The image's EXIF orientation, from 1 to 8.
+        sides: The height and width of the upright image.
+        drawn_before: Whether the mask is known to fit the stored image. Otherwise its shape tells.
+    """
     if orientation == 1:
         return labels
-    turned = labels.T if orientation > 4 else labels
-    down, across = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
-    turned = turned[:: -1 if down else 1, :: -1 if across else 1]
-    if drawn_before or turned.shape == sides != labels.shape:
-        return turned
-    if turned.shape == sides and (turned != labels).any():
+    rotated = labels.T if orientation > 4 else labels
+    if orientation in (3, 4, 7, 8):
+        rotated = rotated[::-1]
+    if orientation in (2, 3, 6, 7):
+        rotated = rotated[:, ::-1]
+    if drawn_before or (rotated.shape == sides and labels.shape != sides):
+        return rotated
+    if rotated.shape == sides and (rotated != labels).any():
         raise BadRecord(
             "mask that may or may not follow its image's EXIF orientation",
             'say which pixels it was drawn on: decode_mask(N, drawn_on="upright") or "stored"',
@@ -80,11 +100,14 @@ def following(
 
 def by_colour(mask: Image.Image, palette: Sequence[Sequence[int]]) -> np.ndarray:
     """Returns the place of each pixel's colour in `palette`."""
-    pixels, weights = np.asarray(mask.convert("RGB")), np.array([2**16, 2**8, 1], np.int32)
-    codes, known = pixels @ weights, np.array(palette) @ weights
+    pixels = np.asarray(mask.convert("RGB"))
+    weights = np.array([2**16, 2**8, 1], np.int32)  # One number for each colour.
+    codes = pixels @ weights
+    known = np.array(palette) @ weights
     order = np.argsort(known, kind="stable")
     labels = order[np.searchsorted(known[order], codes).clip(max=len(known) - 1)]
-    if (strange := known[labels] != codes).any():
+    strange = known[labels] != codes
+    if strange.any():
         colour = tuple(pixels[strange][0].tolist())
         raise BadRecord("mask with a colour that decode_mask's palette lacks", str(colour))
     return labels
@@ -106,7 +129,8 @@ def check_palette(mask: Image.Image, usual: Mapping[Colour, int]) -> None:
                 f"{colour} is index {index} here and {usual[colour]} elsewhere; {BY_COLOUR}",
             )
         first_index = _first_indices.setdefault(colour, index)
-        if _first_colours.setdefault(index, colour) != colour or colours.get(first_index) != colour:
+        first_colour = _first_colours.setdefault(index, colour)
+        if first_colour != colour or colours.get(first_index) != colour:
             warn_once(
                 "PALETTE",
                 f"The masks' palettes differ: not all of them have {colour} at index {index}. The "
@@ -115,7 +139,10 @@ def check_palette(mask: Image.Image, usual: Mapping[Colour, int]) -> None:
 
 
 def _colours(mask: Image.Image) -> dict[int, Colour]:
-    values = (mask.mode == "P" and mask.getpalette()) or []
+    """Returns the colour at each index of a mask's palette, if it has one."""
+    if mask.mode != "P":
+        return {}
+    values = mask.getpalette() or []
     return dict(enumerate(zip(values[::3], values[1::3], values[2::3], strict=True)))
 
 

@@ -21,7 +21,8 @@ def to_8_bits(deep: np.ndarray, in_range: Range | None, quiet: bool = False) -> 
     if not in_range:
         finite = deep if whole else deep[np.isfinite(deep)]
         in_range = _usual(finite, whole) or _occupied(finite)
-        if not quiet and in_range not in ([(0, 65535)] if whole else [(0, 1), (0, 255)]):
+        unsurprising = [(0, 65535)] if whole else [(0, 1), (0, 255)]
+        if not quiet and in_range not in unsurprising:
             warn_once(
                 "RANGE",
                 "Images of more than 8 bits do not state their value range, so it is guessed for "
@@ -40,7 +41,8 @@ def _usual(values: np.ndarray, whole: bool) -> Range | None:
     """Returns the smallest of the usual ranges that holds the values, if they show in it."""
     low, high = (float(values.min()), float(values.max())) if values.size else (0, 0)
     slack = 0 if whole else _OVERSHOOT
-    for white in _WHOLE_WHITES if whole else _FLOAT_WHITES:
+    whites = _WHOLE_WHITES if whole else _FLOAT_WHITES
+    for white in whites:
         if -slack * white <= low and high <= (1 + slack) * white:
             return (0, white) if high >= _DARKEST * white or low == high else None
     return None
@@ -51,7 +53,8 @@ def _occupied(values: np.ndarray) -> Range:
     low, high = float(values.min()), float(values.max())
     if low == high:
         return low - abs(low), high + abs(high)
-    if (inner := values[(low < values) & (values < high)]).size:
+    inner = values[(low < values) & (values < high)]
+    if inner.size:
         start, end = np.quantile(inner, [0.001, 0.999], method="nearest").tolist()
         if 0 < end - start < (high - low) / 8:
             return start, end

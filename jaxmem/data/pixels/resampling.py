@@ -23,7 +23,8 @@ def resize(image: np.ndarray, size: tuple[int, int], method: str, antialias: boo
     """
     if image.shape[:2] == size:
         return image
-    images.check_size(size[1], size[0])
+    height, width = size
+    images.check_size(width, height)
     if antialias and method in ("bilinear", "bicubic"):
         return _with_pillow(image, size, Image.Resampling[method.upper()])
     resized = image
@@ -43,12 +44,14 @@ def resize(image: np.ndarray, size: tuple[int, int], method: str, antialias: boo
 
 
 def _along(values: np.ndarray, axis: int, ndim: int) -> np.ndarray:
+    """Returns a vector in the shape that broadcasts along one axis of an image."""
     return values.astype(np.float32).reshape(-1, *[1] * (ndim - axis - 1))
 
 
 def _interpolate(image: np.ndarray, places: np.ndarray, axis: int) -> np.ndarray:
     below = places.astype(int)
-    low, high = (image.take(i, axis, mode="clip").astype(np.float32) for i in (below, below + 1))
+    low = image.take(below, axis, mode="clip").astype(np.float32)
+    high = image.take(below + 1, axis, mode="clip").astype(np.float32)
     return low + (high - low) * _along(places - below, axis, image.ndim)
 
 
@@ -56,7 +59,9 @@ def _cubic_taps(centres: np.ndarray, extent: int) -> tuple[np.ndarray, np.ndarra
     """Returns the four nearest pixels, and the weights of Keys' kernel with a = -0.5."""
     pixels = np.floor(centres - 0.5).astype(int) + np.arange(-1, 3)[:, None]
     x = abs(pixels + 0.5 - centres)
-    return pixels, np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+    near = (1.5 * x - 2.5) * x * x + 1
+    far = ((2.5 - 0.5 * x) * x - 4) * x + 2
+    return pixels, np.where(x < 1, near, far)
 
 
 def _area_taps(centres: np.ndarray, extent: int) -> tuple[np.ndarray, np.ndarray]:
@@ -70,7 +75,8 @@ def _area_taps(centres: np.ndarray, extent: int) -> tuple[np.ndarray, np.ndarray
 def _weighted_mean(
     image: np.ndarray, pixels: np.ndarray, weights: np.ndarray, axis: int
 ) -> np.ndarray:
-    weights = weights * ((pixels >= 0) & (pixels < image.shape[axis]))
+    is_inside = (pixels >= 0) & (pixels < image.shape[axis])
+    weights = np.where(is_inside, weights, 0)
     terms = (
         image.take(tap, axis, mode="clip") * _along(weight, axis, image.ndim)
         for tap, weight in zip(pixels, weights / weights.sum(0), strict=True)

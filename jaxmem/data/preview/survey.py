@@ -51,7 +51,7 @@ class Findings:
 
 
 def survey(source: Source, listing: TextIO | None, sample: bool) -> Findings:
-    """Decodes every record.
+    """Decodes every record, and returns the counts and the faults.
 
     Args:
         source: The raw examples.
@@ -66,7 +66,8 @@ def survey(source: Source, listing: TextIO | None, sample: bool) -> Findings:
     def look(example: Example, image: Image.Image | None) -> dict[str, Any]:
         if image is None:
             raise images.BadImageError("no image")
-        if isinstance(mask := example.get("mask"), bytes):
+        mask = example.get("mask")
+        if isinstance(mask, bytes):
             images.check_mask_size(images.decode_labels(mask, image), (image.height, image.width))
         caption = _text(example.get("caption"))
         facts = {"caption": caption, "width": image.width, "height": image.height}
@@ -85,17 +86,22 @@ def survey(source: Source, listing: TextIO | None, sample: bool) -> Findings:
         if listing:
             print(json.dumps(facts), file=listing)
         found.usable += 1
-        found.captioned += bool(facts["caption"])
+        if facts["caption"]:
+            found.captioned += 1
         sizes = sorted([*found.extremes, (facts["width"], facts["height"])], key=np.prod)
         found.extremes = sizes[0], sizes[-1]
-        # Reservoir sampling: the slice is empty, and so appends, until the sheet is full.
-        slot = len(chosen) if len(chosen) < contact_sheet.CELLS else draws.randrange(found.usable)
-        if slot < contact_sheet.CELLS:
-            chosen[slot : slot + 1] = [(index, str(facts["caption"] or facts.get("class", "")))]
+        text = str(facts["caption"] or facts.get("class", ""))
+        if len(chosen) < contact_sheet.CELLS:
+            chosen.append((index, text))
+        else:  # Reservoir sampling: every usable record has the same chance to be on the sheet.
+            slot = draws.randrange(found.usable)
+            if slot < contact_sheet.CELLS:
+                chosen[slot] = (index, text)
 
-    for index, text in sorted(chosen) if sample else ():
-        image = images.decode_to_pillow(source[index]["image"])
-        found.samples.append((contact_sheet.thumbnail(image), text))
+    if sample:
+        for index, text in sorted(chosen):
+            image = images.decode_to_pillow(source[index]["image"])
+            found.samples.append((contact_sheet.thumbnail(image), text))
     return found
 
 
@@ -107,7 +113,9 @@ def _text(caption: Any) -> Any:
 
 
 def _class(example: Example, names: Sequence[str]) -> dict[str, Any]:
-    if not isinstance(label := example.get("label"), int | np.integer):
+    """Returns the entry "class" with the name of an example's label, if it has a label."""
+    label = example.get("label")
+    if not isinstance(label, int | np.integer):
         return {}
     return {"class": names[int(label)] if 0 <= label < len(names) else int(label)}
 

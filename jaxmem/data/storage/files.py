@@ -25,9 +25,12 @@ IMAGE_SUFFIXES = (
 )
 
 _STORES = ("gs://", "s3://", "az://", "hf://")
-_SMALLEST_RANGE, _LARGEST_RANGE, _RANGES_AT_ONCE = 2**16, 2**23, 4
-_QUESTIONS_AT_ONCE = 16
-_FILES_SAMPLED, _EXCERPT_BYTES = 16, 2**14
+_SMALLEST_RANGE = 2**16
+_LARGEST_RANGE = 2**23
+_RANGES_AT_ONCE = 4
+_REQUESTS_AT_ONCE = 16
+_FILES_SAMPLED = 16
+_EXCERPT_BYTES = 2**14
 _LARGEST_DESCRIPTION = 2**30
 _ABOUT_THE_FILE = {
     *(errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.EPERM),
@@ -45,12 +48,14 @@ class File(NamedTuple):
 
     @classmethod
     def at(cls, path: str) -> "File":
+        """Returns the version that is at a path now."""
         with _reported(path):
             if is_remote(path):
                 size, version, irregular = buckets.entry(path)
             else:
                 status = _on_disk(os.stat, path)
-                size, version = status.st_size, str(status.st_mtime_ns)
+                size = status.st_size
+                version = str(status.st_mtime_ns)
                 irregular = not stat.S_ISREG(status.st_mode)
         if irregular:
             raise UserError(f"{path} is not a regular file. Save the data to one.")
@@ -61,8 +66,8 @@ class File(NamedTuple):
         """Like `at` for each path. A bucket's folder that holds many of them is listed instead."""
         wanted = set(filter(is_remote, paths))
         folders = collections.Counter(path.rpartition("/")[0] for path in wanted)
-        crowded = [folder for folder, count in folders.items() if count > _QUESTIONS_AT_ONCE]
-        with ThreadPoolExecutor(_QUESTIONS_AT_ONCE) as pool:
+        crowded = [folder for folder, count in folders.items() if count > _REQUESTS_AT_ONCE]
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             found = {
                 path: cls(path, entry.size, entry.version)
                 for listing in pool.map(buckets.children, crowded)
@@ -70,8 +75,8 @@ class File(NamedTuple):
                 if path in wanted and not entry.is_folder
             }
             unlisted = [x for x in paths if x in wanted and x not in found]
-            for start in range(0, len(unlisted), 4 * _QUESTIONS_AT_ONCE):  # All may be missing.
-                some = unlisted[start : start + 4 * _QUESTIONS_AT_ONCE]
+            for start in range(0, len(unlisted), 4 * _REQUESTS_AT_ONCE):  # All may be missing.
+                some = unlisted[start : start + 4 * _REQUESTS_AT_ONCE]
                 found.update(zip(some, pool.map(cls.at, some), strict=True))
         return [found.get(path) or cls.at(path) for path in paths]
 
@@ -83,7 +88,8 @@ class File(NamedTuple):
 
     def read(self, start: int, size: int) -> bytes:
         """Returns a range of this version, in one request. It is shorter where the file ends."""
-        if (size := min(size, self.size - start)) <= 0:
+        size = min(size, self.size - start)
+        if size <= 0:
             return b""
         with _reported(self.path):
             if is_remote(self.path):
@@ -108,7 +114,8 @@ class File(NamedTuple):
     def _read_local(self, path: str, start: int, size: int) -> bytes:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            data, status = os.pread(descriptor, size, start), os.fstat(descriptor)
+            data = os.pread(descriptor, size, start)
+            status = os.fstat(descriptor)
         finally:
             os.close(descriptor)
         if (status.st_size, str(status.st_mtime_ns)) != (self.size, self.version):
@@ -174,8 +181,10 @@ def read_whole(path: str) -> bytes:
         raise
     except (OSError, ValueError) as error:
         raise BadRecord("unreadable file", f"{path}: {outages.cause(error)}") from None
-    if not size:
-        raise BadRecord("not a file" if size is None else "empty file", path)
+    if size is None:
+        raise BadRecord("not a file", path)
+    if size == 0:
+        raise BadRecord("empty file", path)
     check_size(size)
     return data
 
@@ -193,17 +202,19 @@ def read_if_present(path: str) -> bytes | None:
 def excerpts(stored: Sequence[File]) -> Iterator[bytes]:
     """Yields the sizes of all the files, and the start, middle and end of some of them."""
 
-    def pieces(number: int) -> bytes:
+    def excerpt(number: int) -> bytes:
         file = stored[number]
         last = max(file.size - _EXCERPT_BYTES, 0)
-        return b"".join(file.read(start, _EXCERPT_BYTES) for start in sorted({0, last // 2, last}))
+        starts = sorted({0, last // 2, last})
+        return b"".join(file.read(start, _EXCERPT_BYTES) for start in starts)
 
     yield repr([file.size for file in stored]).encode()
-    with ThreadPoolExecutor(_QUESTIONS_AT_ONCE) as pool:
-        yield from pool.map(pieces, records.evenly(len(stored), _FILES_SAMPLED))
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        yield from pool.map(excerpt, records.evenly(len(stored), _FILES_SAMPLED))
 
 
 def check_size(size: int) -> None:
+    """Raises `BadRecord` if a record of this many bytes may not be read."""
     if size > records.MAX_RECORD_BYTES:
         raise BadRecord("record too large", f"{size:,} bytes, limit {records.MAX_RECORD_BYTES:,}")
 
@@ -212,8 +223,10 @@ class _RemoteStream(io.RawIOBase):
     """Reads ahead, and twice as far each time that the reader goes on where it was."""
 
     def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
-        self._start, self._held = 0, memoryview(b"")
+        self._file = file
+        self._position = 0
+        self._held = memoryview(b"")
+        self._held_start = 0
 
     def readable(self) -> bool:
         return True
@@ -222,19 +235,26 @@ class _RemoteStream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._file.size)[whence])
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        at, held = self._position - self._start, len(self._held)
-        if not 0 <= at < held:
-            ahead = max(2 * held if 0 <= at < 2 * held else 0, len(buffer), _SMALLEST_RANGE)
-            data = self._file.read(self._position, min(ahead, _LARGEST_RANGE))
-            self._start, self._held, at = self._position, memoryview(data), 0
-        part = self._held[at : at + len(buffer)]
+        if not 0 <= self._position - self._held_start < len(self._held):
+            self._fetch(len(buffer))
+        offset = self._position - self._held_start
+        part = self._held[offset : offset + len(buffer)]
         buffer[: len(part)] = part
         self._position += len(part)
         return len(part)
+
+    def _fetch(self, wanted: int) -> None:
+        size = max(wanted, _SMALLEST_RANGE)
+        doubled = 2 * len(self._held)
+        if 0 <= self._position - self._held_start < doubled:
+            size = max(size, doubled)
+        self._held = memoryview(self._file.read(self._position, min(size, _LARGEST_RANGE)))
+        self._held_start = self._position
 
 
 class _LocalStream(io.FileIO):
@@ -251,7 +271,8 @@ class _LocalStream(io.FileIO):
         return _on_disk(read_from, str(self.name), self.tell())
 
 
-def _on_disk(function: Callable[..., _T], path: str, *arguments: Any) -> _T:
+def _on_disk(function: Callable[..., _T], path: str, *arguments: object) -> _T:
+    """Returns `function(path, *arguments)`, after waiting out any fault of the disk."""
     return outages.retried(path, lambda: function(path, *arguments), _may_pass)
 
 
@@ -261,6 +282,7 @@ def _may_pass(error: Exception) -> bool:
 
 @contextlib.contextmanager
 def _reported(path: str) -> Iterator[None]:
+    """Turns the errors of reading a file into a UserError that names it."""
     try:
         yield
     except buckets.Changed:
@@ -291,7 +313,10 @@ def _mode(path: str) -> int | None:
 
 
 def _read_up_to(path: str, limit: int) -> tuple[bytes, int | None]:
-    """Returns a file, unread if it is above `limit`, and its size, or None if it is not regular."""
+    """Returns the bytes of a file and its size.
+
+    A file above `limit` gives no bytes. One that is not regular has the size None.
+    """
 
     def read_local(path: str) -> tuple[bytes, int | None]:
         status = os.stat(path)
@@ -302,12 +327,14 @@ def _read_up_to(path: str, limit: int) -> tuple[bytes, int | None]:
         with open(path, "rb") as stream:
             return _complete(stream.read(), status.st_size), status.st_size
 
-    return buckets.read_object(path, limit) if is_remote(path) else _on_disk(read_local, path)
+    if is_remote(path):
+        return buckets.read_object(path, limit)
+    return _on_disk(read_local, path)
 
 
 def _walk(folder: str, prefix: str, parents: frozenset[str]) -> Iterator[str]:
     real = os.path.realpath(folder)
-    if real in parents:
+    if real in parents:  # A link leads back to a folder above.
         return
     try:
         entries = _on_disk(lambda path: list(os.scandir(path)), folder)

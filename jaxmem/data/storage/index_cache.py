@@ -16,7 +16,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import filelock
 import numpy as np
@@ -36,9 +36,15 @@ _COMPRESSED: dict[bytes, Callable[..., Any]] = {
 }
 
 
+class Copier(Protocol):
+    """What gives a local copy of a file, as a `Spool` does."""
+
+    def local(self, file: File) -> File: ...
+
+
 @functools.lru_cache(maxsize=64)
 def index_of(
-    file: File, build: Callable[..., Index], *options: Hashable, spool: Any = None
+    file: File, build: Callable[..., Index], *options: Hashable, spool: Copier | None = None
 ) -> Index:
     """Returns `build(file, *options)` from memory, else from disk, else by calling it.
 
@@ -46,13 +52,15 @@ def index_of(
     With a `spool`, the index is built from the copy there.
     """
     path = entry("data", file, build, options).with_suffix(".npz")
-    if stored := _load(path):
+    stored = _load(path)
+    if stored:
         return stored
     local = spool.local(file) if spool else file
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # Writing fails too then, and says so.
             stack.enter_context(lock(path))
-        if stored := _load(path):
+        stored = _load(path)  # Another process may have built it meanwhile.
+        if stored:
             return stored
         index: dict[str, Any] = build(local, *options)
         local.check_unchanged()
@@ -99,6 +107,7 @@ def _opener(file: File) -> Callable[..., Any] | None:
 
 
 def decompress(file: File, out: IO[bytes]) -> None:
+    """Writes the content of a file that `is_compressed` to `out`."""
     opener = _opener(file)
     assert opener
     _warn_once("Compressed data is decompressed into the cache, which takes disk space.")
@@ -123,6 +132,7 @@ def lock(path: Path) -> filelock.BaseFileLock:
 
 
 def _load(path: Path) -> Index:
+    """Returns a stored index, or an empty one if it is missing or damaged."""
     with (
         contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile),
         path.open("rb") as stream,

@@ -12,17 +12,20 @@ from jaxmem.errors import RunFailed
 _T = TypeVar("_T")
 
 _PATIENCE_SECONDS = 120.0
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10.0
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 10.0
 _QUEUE_SECONDS = 2.0
 
 _hopeless_until = 0.0
-"""Requests begun by then were beside or behind one that gave up, and do not each wait again."""
+"""Once a request has given up, those begun before this time give up at their next fault."""
 
 
 def retried(path: str, request: Callable[[], _T], may_pass: Callable[[Exception], bool]) -> _T:
     """Returns `request()`. An error that `may_pass` is retried, and in the end stops the run."""
     global _hopeless_until
-    began, deadline, pause = time.monotonic(), 0.0, _FIRST_PAUSE_SECONDS
+    began = time.monotonic()
+    deadline = None
+    pause = _FIRST_PAUSE_SECONDS
     while True:
         try:
             return request()
@@ -30,7 +33,8 @@ def retried(path: str, request: Callable[[], _T], may_pass: Callable[[Exception]
             if not may_pass(error):
                 raise
             now = time.monotonic()
-            deadline = deadline or now + _PATIENCE_SECONDS
+            if deadline is None:
+                deadline = now + _PATIENCE_SECONDS
             if now >= deadline or began < _hopeless_until:
                 _hopeless_until = now + _QUEUE_SECONDS
                 raise RunFailed(

@@ -26,11 +26,12 @@ ROOM = 16 * 2**30
 """The folder's size on a large disk, unless the shards that are in use at once need more."""
 _CHECK_SECONDS = 5
 """A remote shard that is read from its copy is looked up again after this long."""
-_TURNS = threading.Semaphore(8)
+_COPIES_AHEAD = threading.Semaphore(8)
 """The copies that a process makes ahead of need at one time."""
 _IN_USE: dict[str, int] = {}
 """How many copies each source of this process needs at one time."""
-_EXITING, _EXIT_SECONDS = threading.Event(), 10
+_EXITING = threading.Event()
+_EXIT_SECONDS = 10
 
 
 class Spool:
@@ -43,32 +44,41 @@ class Spool:
 
     def __init__(self, shards: Sequence[File], convert: Convert | None = None) -> None:
         first = shards[0].path if shards else ""
-        self._name, self._convert = first, convert
-        converts = bool(convert) or first.endswith(("z", "bz2"))
-        self._in_use = shards_in_use(len(shards)) * (files.is_remote(first) + converts)
-        self._checked: dict[File, float] = {}
+        self._name = first
+        self._convert = convert
+        copies_per_shard = 0
+        if files.is_remote(first):
+            copies_per_shard += 1
+        if convert or first.endswith(("z", "bz2")):
+            copies_per_shard += 1
+        self._in_use = shards_in_use(len(shards)) * copies_per_shard
+        self._next_check: dict[File, float] = {}
         self._coming: set[File] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_checked": {}, "_coming": set()}
+        return vars(self) | {"_next_check": {}, "_coming": set()}
 
     def local(self, file: File) -> File:
         """Returns the file to read. Raises if the shard has been replaced."""
-        if not files.is_remote(file.path):
-            (copy := file).check_unchanged()
-        else:
-            if time.monotonic() > self._checked.get(file, 0):
+        if files.is_remote(file.path):
+            if time.monotonic() > self._next_check.get(file, 0):
                 file.check_unchanged()
-                self._checked[file] = time.monotonic() + _CHECK_SECONDS
+                self._next_check[file] = time.monotonic() + _CHECK_SECONDS
             copy = self._copy(file, File.copy_to)
-        convert = self._convert or (index_cache.is_compressed(copy) and index_cache.decompress)
-        return self._copy(copy, convert, file.path) if convert else copy
+        else:
+            file.check_unchanged()
+            copy = file
+        if self._convert:
+            return self._copy(copy, self._convert, file.path)
+        if index_cache.is_compressed(copy):
+            return self._copy(copy, index_cache.decompress, file.path)
+        return copy
 
     def expect(self, file: File) -> None:
         """Begins to make the copy. A fault is left for `local` to raise, when it matters."""
 
         def make() -> None:
-            with _TURNS, contextlib.suppress(Exception):
+            with _COPIES_AHEAD, contextlib.suppress(Exception):
                 if not _EXITING.is_set():
                     self.local(file)
             self._coming.discard(file)
@@ -78,6 +88,7 @@ class Spool:
             threading.Thread(target=make, name=__name__, daemon=True).start()
 
     def _copy(self, file: File, convert: Convert, name: str = "") -> File:
+        """Returns what `convert` makes of a file. Errors call it `name`, if it is itself a copy."""
         _IN_USE[self._name] = self._in_use
         path = index_cache.entry("spool", file, convert)
         try:
@@ -97,7 +108,8 @@ class Spool:
             raise UserError(str(error).replace(file.path, name or file.path)) from None
 
 
-def _make_room(folder: Path, taken: int) -> None:
+def _make_room(folder: Path, new_size: int) -> None:
+    """Deletes the copies that were read longest ago, until one of this size fits."""
     folder.mkdir(parents=True, exist_ok=True)
     copies = []
     for path in folder.glob("*"):
@@ -105,13 +117,20 @@ def _make_room(folder: Path, taken: int) -> None:
             status = path.stat()
             copies.append((max(status.st_atime, status.st_mtime), status.st_size, path))
     needed = sum(_IN_USE.copy().values())
-    room = min(ROOM, (shutil.disk_usage(folder).free + sum(size for _, size, _ in copies)) // 2)
-    for number, (_, size, path) in enumerate(sorted(copies, reverse=True), 2):
-        if (taken := taken + size) > room and number > needed:
+    available = shutil.disk_usage(folder).free + sum(size for _, size, _ in copies)
+    room = min(ROOM, available // 2)
+    taken = new_size
+    count = 1  # The new copy.
+    for _, size, path in sorted(copies, reverse=True):
+        taken += size
+        count += 1
+        if taken > room and count > needed:
             path.unlink(missing_ok=True)
 
 
 class _Draft(io.BufferedWriter):
+    """A file whose writing is interrupted when Python exits."""
+
     def write(self, data: Any) -> int:
         if _EXITING.is_set():
             raise InterruptedError
@@ -129,14 +148,15 @@ def _stop_copying() -> None:
 
 
 def _write(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """The draft of a process that is killed is overwritten by the next, or makes room in time."""
-    with _Draft(io.FileIO(draft := path.with_suffix(".part"), "w")) as out:
+    """Makes a copy appear whole. A killed process's draft is overwritten or deleted later."""
+    draft = path.with_suffix(".part")
+    with _Draft(io.FileIO(draft, "w")) as out:
         write(out)
     _used(draft)
     draft.replace(path)
 
 
 def _used(path: Path) -> File:
-    """Notes the time as that of the last access. The version is the same for every copy."""
+    """Notes that a copy was read just now, and returns it. All copies have the same version."""
     os.utime(path, (time.time(), 0))
     return File(str(path), path.stat().st_size, "0")
