@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import flax.linen as nn
@@ -15,6 +15,9 @@ from jax.ad_checkpoint import checkpoint_name
 __all__ = ["SyncBatchNorm", "convert_model"]
 
 _M = TypeVar("_M", bound=nn.Module)
+_Mask = jax.Array | None
+_Moments = tuple[jax.Array, jax.Array, jax.Array]
+"""The count, the mean and the variance."""
 _SYNCHRONIZED = jax.make_user_context()
 """Part of the key of `jit`'s cache, so that a model and its conversion share no trace."""
 
@@ -39,7 +42,7 @@ class SyncBatchNorm(nn.BatchNorm):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, use_running_average: bool | None = None, *, mask: Any = None
+        self, x: jax.Array, use_running_average: bool | None = None, *, mask: _Mask = None
     ) -> jax.Array:
         return _batch_norm(self, self.axis_name, x, use_running_average, mask=mask)
 
@@ -48,7 +51,7 @@ class SyncBatchNorm(nn.BatchNorm):
 SyncBatchNorm.__name__ = "BatchNorm"
 
 
-def convert_model(model: _M, axis_name: Any) -> _M:
+def convert_model(model: _M, axis_name: Hashable) -> _M:
     """Returns `model` with every BatchNorm inside it synchronized over `axis_name`.
 
     The result is an instance of a subclass, and takes the same variables. `model` is unchanged.
@@ -69,50 +72,48 @@ def convert_model(model: _M, axis_name: Any) -> _M:
         return call
 
     kind = type(model)
-    methods = {
-        name: synchronized(method)
-        for name, method in inspect.getmembers(kind, inspect.isfunction)
-        if name in ("apply", "__call__")
-        or (hasattr(method, "method_handler_wrapped") and not hasattr(nn.Module, name))
-    }
+    methods = {}
+    for name, method in inspect.getmembers(kind, inspect.isfunction):
+        # Flax marks the methods that it wraps, which are those that may call layers.
+        is_models_own = hasattr(method, "method_handler_wrapped") and not hasattr(nn.Module, name)
+        if is_models_own or name in ("apply", "__call__"):
+            methods[name] = synchronized(method)
+    subclass = type(kind.__name__, (kind,), methods)
     fields = [f.name for f in dataclasses.fields(model) if f.init and f.name != "parent"]
-    converted: _M = type(kind.__name__, (kind,), methods)(**{k: getattr(model, k) for k in fields})
-    return converted
+    return subclass(**{name: getattr(model, name) for name in fields})
 
 
 def _batch_norm(
     layer: nn.BatchNorm,
-    axis_name: Any,
+    axis_name: Hashable,
     x: jax.Array,
     use_running_average: bool | None = None,
     *,
-    mask: Any = None,
+    mask: _Mask = None,
 ) -> jax.Array:
+    """Does the work of `layer`, with its variables, and with statistics over `axis_name`."""
     features = sorted({axis % x.ndim for axis in jax.tree.leaves(layer.axis)})
     shape = [x.shape[axis] for axis in features]
-    spread_out = [size if axis in features else 1 for axis, size in enumerate(x.shape)]
+    broadcastable = [size if axis in features else 1 for axis, size in enumerate(x.shape)]
     running = [
-        layer.variable("batch_stats", name, make, shape, jnp.float32)
-        for name, make in (("mean", jnp.zeros), ("var", jnp.ones))
+        layer.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32),
+        layer.variable("batch_stats", "var", jnp.ones, shape, jnp.float32),
     ]
-    scale = (
-        layer.param("scale", layer.scale_init, shape, layer.param_dtype)
-        if layer.use_scale
-        else None
-    )
-    bias = (
-        layer.param("bias", layer.bias_init, shape, layer.param_dtype) if layer.use_bias else None
-    )
+    scale = bias = None
+    if layer.use_scale:
+        scale = layer.param("scale", layer.scale_init, shape, layer.param_dtype)
+    if layer.use_bias:
+        bias = layer.param("bias", layer.bias_init, shape, layer.param_dtype)
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
     if nn.merge_param("use_running_average", layer.use_running_average, use_running_average):
-        mean, var = (kept.value.reshape(spread_out) for kept in running)
+        mean, var = (kept.value.reshape(broadcastable) for kept in running)
     else:
         axes = tuple(axis for axis in range(x.ndim) if axis not in features)
         devices = _Devices(None if layer.is_initializing() else axis_name, layer.axis_index_groups)
         count, mean, var = _moments(axes, devices, wide, mask)
         if not layer.is_initializing():
-            unbiased = getattr(layer, "unbiased_running_var", False)
+            unbiased = isinstance(layer, SyncBatchNorm) and layer.unbiased_running_var
             factor = count / jnp.maximum(count - 1, 1) if unbiased else 1
             for kept, new in zip(running, (mean, var * factor), strict=True):
                 moved = layer.momentum * kept.value + (1 - layer.momentum) * new.reshape(shape)
@@ -121,15 +122,21 @@ def _batch_norm(
         mean, var = jnp.stack([mean, var]) + jnp.zeros_like(wide, shape=())
 
     gain = lax.rsqrt(var + layer.epsilon)
-    y = (wide - mean) * (gain if scale is None else gain * scale.reshape(spread_out))
-    y = y if bias is None else y + bias.reshape(spread_out)
+    y = wide - mean
+    if scale is not None:
+        gain = gain * scale.reshape(broadcastable)
+    y = y * gain
+    if bias is not None:
+        y = y + bias.reshape(broadcastable)
     return y.astype(nn.dtypes.canonicalize_dtype(x, scale, bias, dtype=layer.dtype))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Devices:
-    axis_name: Any
-    groups: Any
+    """The devices that share statistics. Without an `axis_name`, it is this one alone."""
+
+    axis_name: Hashable
+    groups: Sequence[Sequence[int]] | None
 
     def total(self, x: jax.Array) -> jax.Array:
         if self.axis_name is None:
@@ -137,21 +144,23 @@ class _Devices:
         return lax.psum(x, self.axis_name, axis_index_groups=self.groups)
 
     def rows(self, x: jax.Array) -> jax.Array:
-        """Returns each device's `x`. Unlike a gather's, JAX knows a sum to be the same on all."""
+        """Stacks all devices' `x` by a sum, which JAX knows to be the same on all of them."""
         if self.axis_name is None:
             return x[None]
         own = jnp.arange(lax.axis_size(self.axis_name)) == lax.axis_index(self.axis_name)
         return self.total(jnp.where(own.reshape(-1, *[1] * x.ndim), x, 0))
 
 
-def _sum(x: jax.Array, axes: tuple[int, ...], mask: Any) -> jax.Array:
-    return (x if mask is None else jnp.where(mask, x, 0)).sum(axes, keepdims=True)
+def _sum(x: jax.Array, axes: tuple[int, ...], mask: _Mask) -> jax.Array:
+    if mask is not None:
+        x = jnp.where(mask, x, 0)
+    return x.sum(axes, keepdims=True)
 
 
 def _combined_moments(
-    axes: tuple[int, ...], devices: _Devices, x: jax.Array, mask: Any
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns the count, mean and variance, from each device's own by Chan's formula."""
+    axes: tuple[int, ...], devices: _Devices, x: jax.Array, mask: _Mask
+) -> _Moments:
+    """Returns the moments of the whole batch, from each device's own by Chan's formula."""
     total = _sum(x, axes, mask)
     if mask is None:
         count = jnp.full_like(total, math.prod(x.shape[axis] for axis in axes))
@@ -171,9 +180,15 @@ _moments = jax.custom_jvp(_combined_moments, nondiff_argnums=(0, 1))
 
 
 @_moments.defjvp
-def _moments_jvp(axes: tuple[int, ...], devices: _Devices, primals: Any, tangents: Any) -> Any:
-    """Needs only the global statistics, and not every device's."""
-    (x, mask), (dx, _) = primals, tangents
+def _moments_jvp(
+    axes: tuple[int, ...],
+    devices: _Devices,
+    primals: tuple[jax.Array, _Mask],
+    tangents: tuple[jax.Array, _Mask],
+) -> tuple[_Moments, _Moments]:
+    """Differentiates from the global statistics alone, so that no device's own are saved."""
+    x, mask = primals
+    dx, _ = tangents
     count, mean, var = _combined_moments(axes, devices, x, mask)
     centred = x - mean if mask is None else jnp.where(mask, x - mean, 0)
     sums = jnp.stack([_sum(dx, axes, mask), 2 * _sum(centred * dx, axes, mask)])

@@ -1,7 +1,7 @@
 """Scaled dot-product attention, in three implementations that give one result."""
 
 import functools
-from typing import Any
+import math
 
 import chex
 import jax
@@ -14,6 +14,9 @@ from jaxmem.models import cudnn_attention
 from jaxmem.runtime import compiling
 
 Valid = Shaped[Array, "batch keys"] | Integer[Array, " batch"] | None
+_Mask = jax.Array | None
+"""True where a key or a score counts. None means that all do."""
+_Saved = tuple[jax.Array, jax.Array, jax.Array, _Mask, jax.Array, jax.Array]
 KEPT = "attention"
 """The name by which a remat policy can keep what attention takes and gives."""
 _MASKED = -1e30
@@ -50,35 +53,50 @@ def attend(
     """
     chex.assert_shape([k, v], (len(q), k.shape[1], *q.shape[2:]))
     if valid is not None:
-        valid = valid if valid.ndim == 1 else valid.astype(bool)
-        chex.assert_shape(valid, k.shape[: 2 if valid.dtype == bool else 1])
+        if valid.ndim != 1:
+            valid = valid.astype(bool)
+        chex.assert_shape(valid, k.shape[:2] if valid.dtype == bool else k.shape[:1])
     q, k, v = checkpoint_name((q, k, v), KEPT)
     form = chosen(implementation, q, k.shape[1], valid)
     if form == "cudnn":
         return cudnn_attention.attend(q, k, v, valid, causal)
     if valid is not None and valid.ndim == 1:
         valid = jnp.arange(k.shape[1]) < valid[:, None]
-    attended = (_whole if form == "xla" else _blockwise)(causal, q, k, v, valid)
-    return checkpoint_name(attended, KEPT)
+    unfused = _whole if form == "xla" else _blockwise
+    return checkpoint_name(unfused(causal, q, k, v, valid), KEPT)
 
 
-def chosen(implementation: str, q: Any, keys: int, valid: Any) -> str:
-    """Returns the form that `attend` takes for queries of this shape and dtype."""
+def chosen(
+    implementation: str,
+    q: jax.Array | jax.ShapeDtypeStruct,
+    keys: int,
+    valid: jax.Array | jax.ShapeDtypeStruct | None,
+) -> str:
+    """Returns "xla", "blockwise" or "cudnn": what `attend` uses for these queries and keys."""
     if implementation == "xla" or q.shape[1] == 1:
         return "xla"
-    fusable = cudnn_attention.can_serve(q.dtype, q.shape[-1]) and (valid is None or valid.ndim == 1)
-    if implementation == "auto":  # The fused backward pass adds up in an order that varies.
-        unfused = "blockwise" if keys > _LONG else "xla"
-        return "cudnn" if fusable and not compiling.must_repeat() else unfused
+    has_mask = valid is not None and valid.ndim != 1
+    fusable = cudnn_attention.can_serve(q.dtype, q.shape[-1]) and not has_mask
+    if implementation == "auto":
+        # The fused backward pass adds up in an order that varies.
+        if fusable and not compiling.must_repeat():
+            return "cudnn"
+        return "blockwise" if keys > _LONG else "xla"
     return "cudnn" if fusable and implementation == "cudnn" else "blockwise"
 
 
-def _whole(causal: bool, q: jax.Array, k: jax.Array, v: jax.Array, valid: Any) -> jax.Array:
-    """For tensor cores, XLA would pad the scores to multiples of 8 by copying them twice."""
+def _whole(causal: bool, q: jax.Array, k: jax.Array, v: jax.Array, valid: _Mask) -> jax.Array:
+    """Attends with all scores at once.
+
+    For tensor cores, XLA would pad the scores to multiples of 8 by copying them twice. So the far
+    smaller queries, keys and values are padded here.
+    """
     queries, keys = q.shape[1], k.shape[1]
-    multiple = 8 if compiling.chip().capability and q.dtype.itemsize == 2 and queries > 1 else 1
+    uses_tensor_cores = compiling.chip().capability and q.dtype.itemsize == 2 and queries > 1
+    multiple = 8 if uses_tensor_cores else 1
     if keys % multiple:
-        valid = jnp.ones((1, keys), bool) if valid is None else valid
+        if valid is None:
+            valid = jnp.ones((1, keys), bool)
         valid = jnp.pad(valid, [(0, 0), (0, -keys % multiple)])
     q, k, v = (
         jnp.pad(x.swapaxes(1, 2), [(0, 0), (0, 0), (0, -x.shape[1] % multiple), (0, 0)])
@@ -88,8 +106,10 @@ def _whole(causal: bool, q: jax.Array, k: jax.Array, v: jax.Array, valid: Any) -
     return (weights @ v)[:, :, :queries].swapaxes(1, 2)
 
 
-def _allowed(q: jax.Array, k: jax.Array, valid: Any, causal: bool, first: Any) -> Any:
-    """Returns which scores count, for queries that start at position `first`. None means all."""
+def _allowed(
+    q: jax.Array, k: jax.Array, valid: _Mask, causal: bool, first: int | jax.Array
+) -> _Mask:
+    """Returns which scores count, for queries that start at position `first`."""
     allowed = None if valid is None else valid[:, None, None, :]
     if causal:
         past = first + jnp.arange(q.shape[2]).reshape(1, 1, -1, 1) >= jnp.arange(k.shape[2])
@@ -98,7 +118,7 @@ def _allowed(q: jax.Array, k: jax.Array, valid: Any, causal: bool, first: Any) -
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _softmax(width: int, scores: jax.Array, allowed: Any) -> jax.Array:
+def _softmax(width: int, scores: jax.Array, allowed: _Mask) -> jax.Array:
     """Saves only its result, which the next matmul saves anyway, and no float32 copy."""
     logits = scores.astype(jnp.float32) * width**-0.5
     if allowed is not None:  # With `jnp.where` on the logits, a step moves up to 3% more bytes.
@@ -106,14 +126,19 @@ def _softmax(width: int, scores: jax.Array, allowed: Any) -> jax.Array:
     return jax.nn.softmax(logits).astype(scores.dtype)
 
 
-def _softmax_forward(width: int, scores: jax.Array, allowed: Any) -> Any:
+def _softmax_forward(
+    width: int, scores: jax.Array, allowed: _Mask
+) -> tuple[jax.Array, tuple[jax.Array, _Mask]]:
     weights = _softmax(width, scores, allowed)
     return weights, (weights, allowed)
 
 
-def _softmax_backward(width: int, saved: Any, d_weights: jax.Array) -> tuple[jax.Array, None]:
+def _softmax_backward(
+    width: int, saved: tuple[jax.Array, _Mask], d_weights: jax.Array
+) -> tuple[jax.Array, None]:
     weights, allowed = saved
-    p, scale = weights.astype(jnp.float32), width**-0.5 * (1 if allowed is None else allowed)
+    p = weights.astype(jnp.float32)
+    scale = width**-0.5 if allowed is None else width**-0.5 * allowed  # Zero where masked.
     d_scores = p * (d_weights - jnp.sum(p * d_weights, axis=-1, keepdims=True)) * scale
     return d_scores.astype(d_weights.dtype), None
 
@@ -123,9 +148,10 @@ _softmax.defvjp(_softmax_forward, _softmax_backward)
 
 def _to_blocks(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns equal blocks of queries with their heads first, and where each block starts."""
-    count = -(-x.shape[1] // _BLOCK)
-    size = -(-x.shape[1] // count)
-    x = jnp.pad(x, [(0, 0), (0, count * size - x.shape[1]), (0, 0), (0, 0)])
+    queries = x.shape[1]
+    count = math.ceil(queries / _BLOCK)
+    size = math.ceil(queries / count)
+    x = jnp.pad(x, [(0, 0), (0, count * size - queries), (0, 0), (0, 0)])
     blocks = x.reshape(len(x), count, size, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
     return blocks, size * jnp.arange(count)
 
@@ -135,21 +161,25 @@ def _from_blocks(blocks: jax.Array, like: jax.Array) -> jax.Array:
     return joined[:, : like.shape[1]]
 
 
-def _block_logits(q: jax.Array, k: jax.Array, allowed: Any) -> jax.Array:
-    """With `lax.min`, as in `_softmax`, a GPU would hold one more block of very long rows."""
+def _block_logits(q: jax.Array, k: jax.Array, allowed: _Mask) -> jax.Array:
     logits = _scores(q, k).astype(jnp.float32) * q.shape[-1] ** -0.5
+    # With `lax.min`, as in `_softmax`, a GPU would hold one more block of very long rows.
     return logits if allowed is None else jnp.where(allowed, logits, _MASKED)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _blockwise(causal: bool, q: jax.Array, k: jax.Array, v: jax.Array, valid: Any) -> jax.Array:
-    return _forward(causal, q, k, v, valid)[0]
+def _blockwise(causal: bool, q: jax.Array, k: jax.Array, v: jax.Array, valid: _Mask) -> jax.Array:
+    """Attends with one block of queries at a time, and saves two numbers for each row of scores."""
+    out, _ = _blockwise_forward(causal, q, k, v, valid)
+    return out
 
 
-def _forward(causal: bool, q: jax.Array, k: jax.Array, v: jax.Array, valid: Any) -> Any:
+def _blockwise_forward(
+    causal: bool, q: jax.Array, k: jax.Array, v: jax.Array, valid: _Mask
+) -> tuple[jax.Array, _Saved]:
     k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
 
-    def block(inputs: Any) -> Any:
+    def block(inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
         q, first = inputs
         scores = _block_logits(q, k, _allowed(q, k, valid, causal, first))
         top = scores.max(axis=-1, keepdims=True)
@@ -163,11 +193,16 @@ def _forward(causal: bool, q: jax.Array, k: jax.Array, v: jax.Array, valid: Any)
     return _from_blocks(out, q), (q, k, v, valid, top, total)
 
 
-def _backward(causal: bool, saved: Any, d_out: jax.Array) -> Any:
+def _blockwise_backward(
+    causal: bool, saved: _Saved, d_out: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array, None]:
     q, k, v, valid, top, total = saved
 
-    def block(carry: Any, inputs: Any) -> Any:
-        (dk, dv), ((q, first), d_out, top, total) = carry, inputs
+    def block(
+        sums: tuple[jax.Array, jax.Array], inputs: tuple[jax.Array, ...]
+    ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+        dk, dv = sums
+        q, first, d_out, top, total = inputs
         allowed = _allowed(q, k, valid, causal, first)
         weights = jnp.exp(_block_logits(q, k, allowed) - top[..., None]) / total[..., None]
         dv += _einsum("bhqk,bhqd->bhkd", weights.astype(v.dtype), d_out)
@@ -176,9 +211,11 @@ def _backward(causal: bool, saved: Any, d_out: jax.Array) -> Any:
         return (dk, dv), d_scores @ k
 
     zeros = jnp.zeros_like(k, jnp.float32), jnp.zeros_like(v, jnp.float32)
-    (dk, dv), dq = lax.scan(block, zeros, (_to_blocks(q), _to_blocks(d_out)[0], top, total))
+    q_blocks, firsts = _to_blocks(q)
+    d_out_blocks, _ = _to_blocks(d_out)
+    (dk, dv), dq = lax.scan(block, zeros, (q_blocks, firsts, d_out_blocks, top, total))
     dk, dv = (x.astype(k.dtype).swapaxes(1, 2) for x in (dk, dv))
     return _from_blocks(dq, q), dk, dv, None
 
 
-_blockwise.defvjp(_forward, _backward)
+_blockwise.defvjp(_blockwise_forward, _blockwise_backward)

@@ -1,15 +1,16 @@
 """cuDNN's fused attention: when it can serve, and what stands in for it in a plan."""
 
-import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxmem.runtime import compiling
 
 
-def can_serve(dtype: Any, width: int) -> bool:
+def can_serve(dtype: DTypeLike, width: int) -> bool:
     """Whether the kernel takes heads of this width on the device that is being traced for.
 
     It needs Ampere or later. JAX also lets heads of up to 256 through from Hopper on, but cuDNN has
@@ -24,9 +25,13 @@ def can_serve(dtype: Any, width: int) -> bool:
 def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array | None, causal: bool
 ) -> jax.Array:
-    """JAX trains through cuDNN only at even lengths, so an odd one gets a masked extra token."""
+    """Attends with the fused kernel. `lengths` counts each example's keys before its padding.
+
+    JAX trains through cuDNN only at even lengths, so an odd one gets a masked extra token.
+    """
     queries, keys = q.shape[1], k.shape[1]
-    if keys % 2 and lengths is None and not (causal and queries <= keys):
+    causal_mask_hides_extra = causal and queries <= keys
+    if keys % 2 and lengths is None and not causal_mask_hides_extra:
         lengths = jnp.full(len(k), keys, jnp.int32)
     q, k, v = (jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)]) for x in (q, k, v))
     if not compiling.chip().present:
@@ -40,37 +45,43 @@ def attend(
     return jax.nn.dot_product_attention(q, k, v, **options)[:, :queries]
 
 
-def _opaque(matmuls: int, results: Any, q: jax.Array, k: jax.Array, *others: jax.Array) -> Any:
-    """A call that nothing implements. It tells the planner its FLOPs, and ends in its workspace."""
-    call = jax.ffi.ffi_call(
-        compiling.STAND_IN, jax.tree.map(_like, results), vmap_method="sequential"
-    )
-    return call(q, k, *others, flops=2 * matmuls * q.size * k.shape[1])[:-1]
-
-
-def _like(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
-
-
 @jax.custom_vjp
 def _stand_in(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     """Has the buffers and the layouts of the real kernel, which compiles only on a GPU."""
-    return _forward(q, k, v)[0]
+    out, _ = _forward(q, k, v)
+    return out
 
 
-_floats = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
-
-
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
+def _forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     batch, queries, heads, _ = q.shape
-    out, log_sums = _opaque(2, [q, _floats((batch, heads, queries)), _floats((0,))], q, k, v)
+    results = [_like(q), jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32)]
+    out, log_sums = _opaque_call((q, k, v), results, matmuls=2, workspace=0)
     return out, (q, k, v, log_sums, out)
 
 
-def _backward(saved: Any, d_out: jax.Array) -> Any:
-    """The workspace holds the queries' gradient in float32, and one more sum for each row."""
+def _backward(saved: tuple[jax.Array, ...], d_out: jax.Array) -> tuple[jax.Array, ...]:
     q, k, v, log_sums, _ = saved
-    return tuple(_opaque(5, [q, k, v, _floats((q.size + log_sums.size,))], *saved, d_out))
+    workspace = q.size + log_sums.size  # The queries' gradient, and one more sum for each row.
+    results = [_like(q), _like(k), _like(v)]
+    return _opaque_call((*saved, d_out), results, matmuls=5, workspace=workspace)
 
 
 _stand_in.defvjp(_forward, _backward)
+
+
+def _opaque_call(
+    operands: Sequence[jax.Array], results: list[jax.ShapeDtypeStruct], matmuls: int, workspace: int
+) -> tuple[jax.Array, ...]:
+    """Returns the results of a call that nothing implements, and that tells the planner its FLOPs.
+
+    `operands` start with the queries and the keys. The call also holds `workspace` float32 numbers.
+    """
+    q, k, *_ = operands
+    buffers = [*results, jax.ShapeDtypeStruct((workspace,), jnp.float32)]
+    call = jax.ffi.ffi_call(compiling.STAND_IN, buffers, vmap_method="sequential")
+    *outputs, _ = call(*operands, flops=2 * matmuls * q.size * k.shape[1])
+    return tuple(outputs)
+
+
+def _like(x: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)

@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxmem.models.layers import Gather, Keys, dropout, fold
+from jaxmem.models.layers import Keys, dropout, fold
+from jaxmem.models.stacks import Gather
 from jaxmem.models.transformer import Encoder, Inits, MAPHead, Tokens, Transformer
 
 _normal = nn.initializers.normal
@@ -32,14 +33,16 @@ class PatchEmbedding(nn.Module):
 
     @nn.compact
     def __call__(self, image: Float[Array, "batch height across channels"]) -> Tokens:
-        (n, height, across, channels), (p, q) = image.shape, self.patch_size
+        n, height, across, channels = image.shape
+        p, q = self.patch_size
         rows, columns = height // p, across // q
-        width, dtype = self.spec.width, self.spec.compute.dtype
+        width = self.spec.width
+        dtype = self.spec.compute.dtype
         kernel = self.param("kernel", self.kernel_init, (p, q, channels, width))
 
         def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
-            layout = "NHWC", "HWIO", "NHWC"
-            y = lax.conv_general_dilated(x, kernel, (p, q), "VALID", dimension_numbers=layout)
+            axes = "NHWC", "HWIO", "NHWC"
+            y = lax.conv_general_dilated(x, kernel, (p, q), "VALID", dimension_numbers=axes)
             return y.reshape(n, rows * columns, width)
 
         def multiply(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -87,16 +90,18 @@ class ImageTower(nn.Module):
         gather: Gather = None,
     ) -> Float[Array, "batch out"]:
         chex.assert_rank(image, 4)
-        spec, width = self.spec, self.spec.width
-        small = _normal(width**-0.5)
-        kernel_init = _TORCH_LINEAR if self.clip else nn.linear.default_kernel_init
+        spec = self.spec
+        width = spec.width
+        kernel_init = nn.linear.default_kernel_init
         if self.clip:
+            kernel_init = _TORCH_LINEAR
             qkv = nn.initializers.variance_scaling(1 / 2, "fan_in", "uniform")
-            inits = Inits(qkv, _TORCH_LINEAR, _TORCH_LINEAR, _TORCH_LINEAR, 0.0)
+            inits = Inits(qkv, _TORCH_LINEAR, _TORCH_LINEAR, _TORCH_LINEAR, mlp_bias_std=0.0)
             spec = dataclasses.replace(spec, inits=inits)
-        x = PatchEmbedding(spec, self.patch_size, not self.clip, kernel_init, name="embedding")(
-            image
+        embedding = PatchEmbedding(
+            spec, self.patch_size, use_bias=not self.clip, kernel_init=kernel_init, name="embedding"
         )
+        x = embedding(image)
         if self.posemb == "sincos2d":
             grid = np.floor_divide(image.shape[1:3], self.patch_size).tolist()
             x += sincos2d(grid, width).astype(x.dtype)
@@ -106,9 +111,10 @@ class ImageTower(nn.Module):
         if self.patch_dropout and keys is not None:
             x = _drop_patches(x, self.patch_dropout, fold(keys, 0))
         if self.pool_type in ("tok", "tok_gap"):
-            token = self.param("cls", small if self.clip else nn.initializers.zeros, (1, 1, width))
+            token_init = _normal(width**-0.5) if self.clip else nn.initializers.zeros
+            token = self.param("cls", token_init, (1, 1, width))
             if self.clip:
-                token += self.param("cls_pos_embedding", small, (1, 1, width))
+                token += self.param("cls_pos_embedding", token_init, (1, 1, width))
             x = jnp.concatenate([jnp.tile(token.astype(x.dtype), (len(x), 1, 1)), x], axis=1)
         if self.clip:
             x = spec.norm("pre_norm")(x)
@@ -118,8 +124,10 @@ class ImageTower(nn.Module):
             x = MAPHead(spec)(x)
         elif self.pool_type == "tok_gap":
             x = jnp.concatenate([x[:, 0], x[:, 1:].mean(axis=1)], axis=1)
+        elif self.pool_type == "gap":
+            x = x.mean(axis=1)
         else:
-            x = x.mean(axis=1) if self.pool_type == "gap" else x[:, 0]
+            x = x[:, 0]
         return _project(x, self.out_dim, spec, self.clip)
 
 
@@ -148,15 +156,23 @@ class TextTower(nn.Module):
         self, tokens: Int[Array, "batch tokens"], *, keys: Keys = None, gather: Gather = None
     ) -> Float[Array, "batch *kept out"]:
         chex.assert_rank(tokens, 2)
-        spec, width = self.spec, self.spec.width
-        table_init = _normal(0.02) if self.clip else nn.linear.default_embed_init
-        position_init = _normal(self.posemb_std or (0.01 if self.clip else width**-0.5))
+        spec = self.spec
+        width = spec.width
+        table_init = nn.linear.default_embed_init
+        position_std = width**-0.5
         if self.clip:
+            table_init = _normal(0.02)
+            position_std = 0.01
             residual = _normal((2 * spec.depth * width) ** -0.5)
             inits = Inits(
-                _normal(width**-0.5), residual, _normal((2 * width) ** -0.5), residual, 0.0
+                qkv=_normal(width**-0.5),
+                attention_out=residual,
+                mlp_in=_normal((2 * width) ** -0.5),
+                mlp_out=residual,
+                mlp_bias_std=0.0,
             )
             spec = dataclasses.replace(spec, causal=True, inits=inits)
+        position_init = _normal(self.posemb_std or position_std)
         x = nn.Embed(self.vocab_size, width, embedding_init=table_init)(tokens)
         x += self.param("pos_embedding", position_init, (1, *x.shape[1:]))
         x = Encoder(spec, name="Encoder_0")(x, keys=keys, gather=gather)
@@ -164,8 +180,10 @@ class TextTower(nn.Module):
             x = jnp.take_along_axis(x, tokens.argmax(axis=1)[:, None, None], axis=1)[:, 0]
         elif self.pool_type == "mean":
             x = x.mean(axis=1)
+        elif self.pool_type == "last":
+            x = x[:, -1]
         elif self.pool_type != "none":
-            x = x[:, -1 if self.pool_type == "last" else 0]
+            x = x[:, 0]
         return _project(x, self.out_dim, spec, self.clip)
 
 
@@ -187,4 +205,5 @@ def _project(x: jax.Array, out_dim: int | None, spec: Transformer, clip: bool) -
     if out_dim is None:
         return x
     init = _normal(spec.width**-0.5) if clip else nn.linear.default_kernel_init
-    return nn.Dense(out_dim, not clip, dtype=spec.compute.dtype, kernel_init=init, name="head")(x)
+    dtype = spec.compute.dtype
+    return nn.Dense(out_dim, use_bias=not clip, dtype=dtype, kernel_init=init, name="head")(x)

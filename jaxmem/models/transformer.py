@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -13,16 +12,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from jaxmem.models.attention import KEPT, Valid, attend, chosen
-from jaxmem.models.layers import (
-    Compute,
-    Gather,
-    Keys,
-    LayerNorm,
-    activation,
-    dropout,
-    fold,
-    run_stack,
-)
+from jaxmem.models.layers import Keys, LayerNorm, dropout, fold
+from jaxmem.models.remat import Compute, activation
+from jaxmem.models.stacks import Gather, run_stack
 
 STACKED = r"(.*/)?encoderblock/.*"
 """Matches the parameters that have a leading depth axis."""
@@ -46,6 +38,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
 }
 Tokens = Float[Array, "batch tokens width"]
+_Initializer = Callable[..., jax.Array]
 _XAVIER = nn.initializers.xavier_uniform()
 
 
@@ -53,10 +46,10 @@ _XAVIER = nn.initializers.xavier_uniform()
 class Inits:
     """How a block's weights start. The defaults are big_vision's."""
 
-    qkv: Any = _XAVIER
-    attention_out: Any = _XAVIER
-    mlp_in: Any = _XAVIER
-    mlp_out: Any = _XAVIER
+    qkv: _Initializer = _XAVIER
+    attention_out: _Initializer = _XAVIER
+    mlp_in: _Initializer = _XAVIER
+    mlp_out: _Initializer = _XAVIER
     mlp_bias_std: float = 1e-6
 
 
@@ -89,7 +82,7 @@ class _Weights(nn.Module):
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    kernel_init: Any
+    kernel_init: _Initializer
     dtype: str
 
     @nn.compact
@@ -115,23 +108,25 @@ class Attention(nn.Module):
 
     @nn.compact
     def __call__(self, x: Tokens, context: jax.Array, valid: Valid = None) -> Tokens:
-        spec, dtype = self.spec, self.spec.compute.dtype
-        width, heads = (spec.width,), (spec.num_heads, spec.width // spec.num_heads)
-        weights = [
-            _Weights(width, heads, spec.inits.qkv, dtype, name=name)()
+        spec = self.spec
+        dtype = spec.compute.dtype
+        heads = (spec.num_heads, spec.width // spec.num_heads)
+        query, key, value = (
+            _Weights((spec.width,), heads, spec.inits.qkv, dtype, name=name)()
             for name in ("query", "key", "value")
-        ]
+        )
         queries = jax.ShapeDtypeStruct((*x.shape[:2], *heads), dtype)
         # One product reads `x` once. The fused kernel would need its three parts copied out.
         if x is context and chosen(spec.compute.attention, queries, x.shape[1], valid) != "cudnn":
-            joined = (jnp.concatenate(parts, axis=-1) for parts in zip(*weights, strict=True))
+            kernels, biases = zip(query, key, value, strict=True)
+            joined = _project(x, jnp.concatenate(kernels, -1), jnp.concatenate(biases, -1))
             # Without the barrier, XLA may take the product apart again.
-            qkv = jnp.split(jax.lax.optimization_barrier(_project(x, *joined)), 3, axis=-1)
+            qkv = jnp.split(jax.lax.optimization_barrier(joined), 3, axis=-1)
         else:
-            qkv = [_project(y, *w) for y, w in zip((x, context, context), weights, strict=True)]
+            qkv = [_project(x, *query), _project(context, *key), _project(context, *value)]
         q, k, v = (y.reshape(len(x), -1, *heads) for y in qkv)
         y = attend(q, k, v, valid, causal=spec.causal, implementation=spec.compute.attention)
-        out = _Weights(heads, width, spec.inits.attention_out, dtype, name="out")()
+        out = _Weights(heads, (spec.width,), spec.inits.attention_out, dtype, name="out")()
         return _project(y, *out).reshape(x.shape)
 
 
@@ -145,9 +140,11 @@ class MlpBlock(nn.Module):
         spec = self.spec
         bias = nn.initializers.normal(spec.inits.mlp_bias_std)
         dense = functools.partial(nn.Dense, dtype=spec.compute.dtype, bias_init=bias)
-        y = checkpoint_name(dense(spec.mlp_dim, kernel_init=spec.inits.mlp_in)(x), "product")
+        y = dense(spec.mlp_dim, kernel_init=spec.inits.mlp_in)(x)
+        y = checkpoint_name(y, "product")  # For the remat policy "dots".
         y = activation(ACTIVATIONS[spec.activation])(y)
-        return dense(spec.width, kernel_init=spec.inits.mlp_out)(dropout(y, spec.dropout, keys))
+        y = dropout(y, spec.dropout, keys)
+        return dense(spec.width, kernel_init=spec.inits.mlp_out)(y)
 
 
 class Block(nn.Module):
@@ -162,7 +159,8 @@ class Block(nn.Module):
         y = Attention(spec, name="MultiHeadDotProductAttention_0")(y, y, valid)
         x += dropout(self._scaled(y, 0), spec.dropout, fold(keys, 0))
         x = checkpoint_name(x, KEPT)
-        y = MlpBlock(spec)(spec.norm("LayerNorm_1")(x), fold(keys, 1))
+        y = spec.norm("LayerNorm_1")(x)
+        y = MlpBlock(spec)(y, fold(keys, 1))
         return x + dropout(self._scaled(y, 1), spec.dropout, fold(keys, 2))
 
     @nn.nowrap
@@ -213,4 +211,5 @@ class MAPHead(nn.Module):
         probe = self.param("probe", _XAVIER, (1, 1, spec.width))
         probe = jnp.broadcast_to(probe, (len(x), 1, spec.width))
         y = Attention(spec, name="MultiHeadDotProductAttention_0")(probe, x)
-        return (y + MlpBlock(spec)(spec.norm("LayerNorm_0")(y)))[:, 0]
+        y += MlpBlock(spec)(spec.norm("LayerNorm_0")(y))
+        return y[:, 0]

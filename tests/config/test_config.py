@@ -10,7 +10,7 @@ from jaxmem.config.durations import Timescale
 from jaxmem.config.load import override, plain
 from jaxmem.config.rescale import rescale
 from jaxmem.errors import UserError
-from jaxmem.models.layers import Compute
+from jaxmem.models import Compute
 
 BIG_VISION = """
     from ml_collections import ConfigDict

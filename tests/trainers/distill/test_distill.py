@@ -24,7 +24,7 @@ from jaxmem.data import pp
 from jaxmem.errors import UserError
 from jaxmem.evaluators import Model
 from jaxmem.evaluators.registry import build_evaluator
-from jaxmem.models.layers import Compute
+from jaxmem.models import Compute
 from jaxmem.step.builder import Step
 from jaxmem.trainer import Clock, Context
 

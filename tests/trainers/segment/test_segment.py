@@ -20,7 +20,7 @@ from jaxmem.config.durations import Timescale
 from jaxmem.data.opening import open_source
 from jaxmem.errors import UserError
 from jaxmem.loop.inputs import Inputs
-from jaxmem.models.layers import Compute
+from jaxmem.models import Compute
 from jaxmem.step.builder import Step
 from jaxmem.step.state import shardings
 from jaxmem.trainer import Context
