@@ -2,8 +2,9 @@
 
 from jaxmem.runtime.hub import Repo, write_json, write_tensors
 from jaxmem.weights import hf_towers, names
-from jaxmem.weights.positions import resize_grid
-from jaxmem.weights.processors import image_pp, image_processor
+from jaxmem.weights.positions import fit_positions, resize_grid
+from jaxmem.weights.pretrained import read_pretrained, split_source
+from jaxmem.weights.processors import image_pp, image_processor, write_processor
 from jaxmem.weights.saved import describe, kind, read_run, run_config
 from jaxmem.weights.saved_pp import inference_pp, split_pp
 from jaxmem.weights.tokenizer_json import write_tokenizer
@@ -11,17 +12,21 @@ from jaxmem.weights.tokenizer_json import write_tokenizer
 __all__ = [
     "Repo",
     "describe",
+    "fit_positions",
     "hf_towers",
     "image_pp",
     "image_processor",
     "inference_pp",
     "kind",
     "names",
+    "read_pretrained",
     "read_run",
     "resize_grid",
     "run_config",
     "split_pp",
+    "split_source",
     "write_json",
+    "write_processor",
     "write_tensors",
     "write_tokenizer",
 ]

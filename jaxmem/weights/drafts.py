@@ -55,7 +55,10 @@ def _exit(number: int, frame: FrameType | None) -> None:
 
 @contextlib.contextmanager
 def _handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    """Only the main thread can handle signals. An ignored one, as under nohup, stays ignored."""
+    """Gives the signals that stop a process to `handler`, for the time of the block.
+
+    Only the main thread can handle signals. An ignored one, as under nohup, stays ignored.
+    """
     before = {}
     if threading.current_thread() is threading.main_thread():
         for number in _STOPS:

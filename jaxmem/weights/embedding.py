@@ -20,7 +20,7 @@ from jaxmem.weights import drafts
 from jaxmem.weights.inference import Model, Tower
 
 _THREADS = 4
-"""Each may hold an image at the pixel limit."""
+"""There are few, because each may hold an image at the pixel limit."""
 
 
 class _Prepared(NamedTuple):
@@ -53,7 +53,8 @@ def _batches(source: Source, towers: dict[str, Tower], size: int) -> Iterator[li
     """Yields the usable examples in order, names the others, and shows the progress."""
 
     def prepare(index: int, example: Example) -> _Prepared:
-        key, caption = source.record_name(index), example.get("caption")
+        key = source.record_name(index)
+        caption = example.get("caption")
         if "image" not in example:
             raise BadRecord("no image")
         inputs = {"image": towers["image"].prepare(example["image"], key)}
@@ -68,7 +69,7 @@ def _batches(source: Source, towers: dict[str, Tower], size: int) -> Iterator[li
     bar = tqdm.tqdm(total=len(source), mininterval=0.1 if sys.stderr.isatty() else 30)
     with bar, ThreadPoolExecutor(_THREADS) as pool:
         for start in range(0, len(source), size):
-            indices = list(range(len(source))[start : start + size])
+            indices = list(range(start, min(start + size, len(source))))
             found = list(pool.map(outcome, indices, source.read(indices)))
             for index, x in zip(indices, found, strict=True):
                 if isinstance(x, BadRecord):
@@ -83,7 +84,8 @@ class _Spool:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._widths: dict[str, int] = {}
-        self.rows = self._longest_key = 0
+        self._longest_key = 0
+        self.rows = 0
 
     def add(self, batch: Sequence[_Prepared], towers: dict[str, Tower], batch_size: int) -> None:
         for name, tower in towers.items():
@@ -102,7 +104,8 @@ class _Spool:
 
     def pack(self) -> Path:
         """Returns a .npz of all rows, in the same folder."""
-        with zipfile.ZipFile(draft := self._folder / "draft", "w") as archive:
+        draft = self._folder / "draft"
+        with zipfile.ZipFile(draft, "w") as archive:
             for name, width in self._widths.items():
                 with self._member(archive, name, "<f4", width) as npy, self._padded(name) as file:
                     file.seek(0)
@@ -119,6 +122,7 @@ class _Spool:
         return file
 
     def _member(self, archive: zipfile.ZipFile, name: str, dtype: str, *width: int) -> IO[bytes]:
+        """Opens an array in the archive and writes its header. The raw rows must follow."""
         npy = archive.open(f"{name}.npy", "w", force_zip64=True)
         header = {"descr": dtype, "fortran_order": False, "shape": (self.rows, *width)}
         np.lib.format.write_array_header_1_0(npy, header)

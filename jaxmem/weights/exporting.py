@@ -29,7 +29,8 @@ def export(
     For "hf", the trainer's file defines `export_hf(config, variables, folder)`. It gets NumPy
     variables and an empty local folder. A trainer that is not shipped must be named in `trainer`.
     """
-    workdir, target = locate(path), absolute(out)
+    workdir = locate(path)
+    target = absolute(out)
     newest = read_config(workdir, trainer)
     if form == "hf" and "export_hf" not in vars(plugins.trainer_module(newest.trainer)):
         raise UserError(f"The trainer {newest.trainer} defines no export_hf. Use --format npz.")
@@ -74,8 +75,11 @@ def _write_hf(
 
 def _logged_near(workdir: epath.Path, step: int) -> list[dict[str, float]]:
     """Returns the lines of metrics.jsonl, from the nearest to `step` to the farthest."""
-    path, lines = workdir / "metrics.jsonl", []
-    for text in path.read_text().splitlines() if path.exists() else ():
+    path = workdir / "metrics.jsonl"
+    if not path.exists():
+        return []
+    lines = []
+    for text in path.read_text().splitlines():
         with contextlib.suppress(json.JSONDecodeError):  # Cut short by a kill.
             lines.append(json.loads(text))
     return sorted(lines, key=lambda line: abs(line["step"] - step))

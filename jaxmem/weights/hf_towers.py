@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from ml_collections import ConfigDict
 
+from jaxmem import model_keys
 from jaxmem.errors import UserError, unknown
 from jaxmem.model_keys import EPSILON
 from jaxmem.weights import names
@@ -17,11 +19,13 @@ __all__ = [
     "SIZES",
     "TEXT_KEYS",
     "encoder_links",
+    "image_sizes",
     "map_links",
     "mlp_links",
     "text_links",
     "tower_config",
     "tower_keys",
+    "vit_keys",
     "vit_links",
 ]
 
@@ -34,34 +38,66 @@ SIZES = {
 }
 IMAGE_KEYS = SIZES | {"res": "image_size", "patch_size": "patch_size"}
 TEXT_KEYS = SIZES | {"vocab_size": "vocab_size", "max_len": "max_position_embeddings"}
-# A config.json leaves out whatever has its default value. These are in the order of the keys.
+
+# A config.json leaves out whatever has its default value.
+_BASE = dict(width=768, depth=12, mlp_dim=3072, num_heads=12)
+_VIT = _BASE | dict(res=224, patch_size=16)
 _DEFAULTS = {
-    ("siglip", "image"): (768, 12, 3072, 12, 224, 16),
-    ("siglip", "text"): (768, 12, 3072, 12, 32_000, 64),
-    ("clip", "image"): (768, 12, 3072, 12, 224, 32),
-    ("clip", "text"): (512, 12, 2048, 8, 49_408, 77),
+    ("siglip", "image"): _VIT,
+    ("siglip", "text"): _BASE | dict(vocab_size=32_000, max_len=64),
+    ("clip", "image"): _VIT | dict(patch_size=32),
+    ("clip", "text"): _BASE
+    | dict(width=512, mlp_dim=2048, num_heads=8, vocab_size=49_408, max_len=77),
 }
+_HIDDEN_ACT = {"siglip": "gelu_pytorch_tanh", "clip": "quick_gelu"}
 
 
 def tower_keys(form: str, tower: str, config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `model.image` or `model.text`, from that tower's part of a config.json."""
     keys = IMAGE_KEYS if tower == "image" else TEXT_KEYS
-    activation, epsilon = "quick_gelu" if form == "clip" else "gelu_pytorch_tanh", EPSILON[form]
-    if (activation := config.get("hidden_act", activation)) not in ACTIVATIONS:
-        raise unknown("hidden_act in config.json:", activation, ACTIVATIONS)
-    if not np.isclose(found := config.get("layer_norm_eps", epsilon), epsilon, atol=0):
+    values = _read_keys(config, keys, _DEFAULTS[form, tower], _HIDDEN_ACT[form])
+    epsilon = EPSILON[form]
+    found = config.get("layer_norm_eps", epsilon)
+    if not np.isclose(found, epsilon, atol=0):
         raise UserError(f"config.json has layer_norm_eps={found}, but {form} here has {epsilon}.")
-    pairs = zip(keys.items(), _DEFAULTS[form, tower], strict=True)
-    values = {ours: config.get(theirs, default) for (ours, theirs), default in pairs}
-    return values | {"activation": ACTIVATIONS[activation]}
+    return values
+
+
+def vit_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the `IMAGE_KEYS`, "activation" and "epsilon" of a config.json like ViTModel's."""
+    values = _read_keys(config, IMAGE_KEYS, _VIT, "gelu")
+    return values | {"epsilon": config.get("layer_norm_eps", 1e-12)}
+
+
+def _read_keys(
+    config: Mapping[str, Any], keys: Mapping[str, str], defaults: Mapping[str, int], hidden_act: str
+) -> dict[str, Any]:
+    hidden_act = config.get("hidden_act", hidden_act)
+    if hidden_act not in ACTIVATIONS:
+        raise unknown("hidden_act in config.json:", hidden_act, ACTIVATIONS)
+    values = {ours: config.get(theirs, defaults[ours]) for ours, theirs in keys.items()}
+    return values | {"activation": ACTIVATIONS[hidden_act]}
+
+
+def image_sizes(model: ConfigDict) -> dict[str, Any]:
+    """Returns the `IMAGE_KEYS` of `config.model`. Equal sides are one number, others a list."""
+    values: dict[str, Any] = dict(zip(SIZES, model_keys.sizes(model), strict=True))
+    sides = {"res": model_keys.resolution(model), "patch_size": model_keys.patch_size(model)}
+    for key, (height, width) in sides.items():
+        values[key] = height if height == width else [height, width]
+    return values
 
 
 def tower_config(tower: Mapping[str, Any], keys: Mapping[str, str], clip: bool) -> dict[str, Any]:
-    """Returns one tower's part of a config.json."""
+    """Returns one tower's part of a config.json.
+
+    `tower` has the `keys` and "activation". Without an "epsilon", that is CLIP's or SigLIP's.
+    """
     activations = {ours: theirs for theirs, ours in ACTIVATIONS.items()}
-    epsilon = EPSILON["clip" if clip else "siglip"]
-    rest = dict(hidden_act=activations[tower["activation"]], layer_norm_eps=epsilon)
-    return {theirs: tower[ours] for ours, theirs in keys.items()} | rest
+    config = {theirs: tower[ours] for ours, theirs in keys.items()}
+    config["hidden_act"] = activations[tower["activation"]]
+    config["layer_norm_eps"] = tower.get("epsilon", EPSILON["clip" if clip else "siglip"])
+    return config
 
 
 def text_links(text: Mapping[str, Any], ours: str, theirs: str) -> list[Link]:
@@ -77,7 +113,8 @@ def encoder_links(tower: Mapping[str, Any], ours: str, theirs: str, final_norm: 
     """Links an `Encoder`. Their prefix ends in its separator."""
     found = names.norm(f"{ours}/encoder_norm", f"{theirs}{final_norm}")
     for i in range(tower["depth"]):
-        block, layer = f"{ours}/encoderblock_{i}", f"{theirs}encoder.layers.{i}"
+        block = f"{ours}/encoderblock_{i}"
+        layer = f"{theirs}encoder.layers.{i}"
         linears = (f"{layer}.self_attn.{name}_proj" for name in ("q", "k", "v", "out"))
         found += names.attention(
             f"{block}/MultiHeadDotProductAttention_0", linears, tower["num_heads"]
@@ -98,12 +135,24 @@ def mlp_links(ours: str, theirs: str) -> list[Link]:
 
 def map_links(image: Mapping[str, Any], ours: str, theirs: str) -> list[Link]:
     """Links SigLIP's attention pooling, which has its query, key and value in one array."""
-    linears = ("0", "1", "2", f"{theirs}.attention.out_proj")
-    found = names.attention(f"{ours}/MultiHeadDotProductAttention_0", linears, image["num_heads"])
-    for i, link in enumerate(found[:6]):
-        part, leaf = link.theirs.split(".")
-        rows = slice(int(part) * image["width"], (int(part) + 1) * image["width"])
-        found[i] = dataclasses.replace(link, theirs=f"{theirs}.attention.in_proj_{leaf}", rows=rows)
+    joined = f"{theirs}.attention.in_proj"
+    linears = (joined, joined, joined, f"{theirs}.attention.out_proj")
+    width = image["width"]
+    rows = {
+        "query": slice(0, width),
+        "key": slice(width, 2 * width),
+        "value": slice(2 * width, 3 * width),
+    }
+    attention = names.attention(
+        f"{ours}/MultiHeadDotProductAttention_0", linears, image["num_heads"]
+    )
+    found = []
+    for link in attention:
+        *_, part, _ = link.ours.split("/")
+        if part in rows:
+            name = link.theirs.replace(f"{joined}.", f"{joined}_")
+            link = dataclasses.replace(link, theirs=name, rows=rows[part])
+        found.append(link)
     return [
         *found,
         Link(f"{ours}/probe", f"{theirs}.probe"),
@@ -122,7 +171,8 @@ def vit_links(tower: Mapping[str, Any], ours: str, *, dinov2: bool = False) -> l
     mlp = ("mlp.fc1", "mlp.fc2") if dinov2 else ("intermediate.dense", "output.dense")
     parts = "attention.query", "attention.key", "attention.value", "output.dense"
     for i in range(tower["depth"]):
-        block, layer = f"{ours}Transformer/encoderblock_{i}", f"encoder.layer.{i}"
+        block = f"{ours}Transformer/encoderblock_{i}"
+        layer = f"encoder.layer.{i}"
         linears = (f"{layer}.attention.{part}" for part in parts)
         found += names.attention(
             f"{block}/MultiHeadDotProductAttention_0", linears, tower["num_heads"]

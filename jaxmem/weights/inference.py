@@ -32,10 +32,11 @@ def load(source: str | os.PathLike[str], trainer: str | os.PathLike[str] | None 
         trainer: The path of your own trainer, for weights that it made. It is run, which a path
             that is only stored with the weights never is.
     """
-    source, own = os.fspath(source), trainer and os.fspath(trainer)
+    source = os.fspath(source)
+    own = os.fspath(trainer) if trainer else None
     if own:
         plugins.trainer_module(own)  # First, as it may register ops of the run's pp.
-    values = saved.describe(source, own or None)
+    values = saved.describe(source, own)
     config = override(values, {"trainer": own or values["trainer"]})
     return _model(source, config, build_trainer(config))
 
@@ -59,8 +60,8 @@ def _read(source: str, trainer: Trainer, shapes: Variables) -> Variables:
     return trainer.load_pretrained(shapes, source)
 
 
-def _place(like: Any, x: Any) -> jax.Array | None:
-    """What the source lacks stays a shape. Only training needs it."""
+def _place(like: jax.ShapeDtypeStruct, x: np.ndarray | jax.ShapeDtypeStruct) -> jax.Array | None:
+    """Puts an array on the device. What the source lacks, only training needs: it becomes None."""
     return None if x is like else jax.device_put(np.asarray(x, like.dtype))
 
 
@@ -73,7 +74,9 @@ class Model:
     """
 
     def __init__(self, config: ConfigDict, trainer: Trainer, variables: Variables) -> None:
-        self.config, self.variables, self._trainer = config, variables, trainer
+        self.config = config
+        self.variables = variables
+        self._trainer = trainer
         self._towers: dict[str, Tower] = {}
 
     def embed_images(self, images: Iterable[ImageLike], batch_size: int = 32) -> np.ndarray:
@@ -83,9 +86,8 @@ class Model:
 
     def embed_texts(self, texts: Iterable[str], batch_size: int = 32) -> np.ndarray:
         """Returns one float32 unit vector for each text."""
-        return self._embed(
-            "text", [texts] if isinstance(texts, str) else [*texts], None, batch_size
-        )
+        items = [texts] if isinstance(texts, str) else list(texts)
+        return self._embed("text", items, None, batch_size)
 
     def tower(self, name: str) -> "Tower":
         """Returns the part that embeds an "image" or a "text", or raises if there is none."""
@@ -110,15 +112,19 @@ class Model:
             except BadRecord as error:
                 raise UserError(f"Cannot embed {item!r:.200}: {error}") from error
 
-        parts = (items[i : i + batch_size] for i in range(0, len(items) or 1, batch_size))
-        return np.concatenate([tower.embed([*map(prepare, some)], batch_size) for some in parts])
+        embeddings = []
+        for start in range(0, max(len(items), 1), batch_size):  # Even no items have a width.
+            rows = [prepare(item) for item in items[start : start + batch_size]]
+            embeddings.append(tower.embed(rows, batch_size))
+        return np.concatenate(embeddings)
 
 
 class Tower:
     """One of a model's `predict` functions, with the preprocessing that it needs."""
 
     def __init__(self, model: Model, trainer: Trainer, name: str) -> None:
-        self._model, (self._raw, self._key) = model, _ENTRIES[name]
+        self._model = model
+        self._raw, self._key = _ENTRIES[name]
         whole = pp.parse(model.config.input.pp)
         if name not in trainer.predict:
             raise UserError(f"A model of the trainer {model.config.trainer} cannot embed a {name}.")
@@ -127,14 +133,15 @@ class Tower:
                 f"These weights do not say how to prepare a {name}. Evaluate or train them as the "
                 "model_init of a config whose input.pp does."
             )
-        self._pipeline, self._like = whole.only(self._key), trainer.example[self._key]
+        self._pipeline = whole.only(self._key)
+        self._like = trainer.example[self._key]
 
         def predict(variables: Variables, batch: Batch) -> jax.Array:
             return trainer.predict[name](variables, whole.device(batch), Context())
 
         self._predict = jax.jit(predict)
 
-    def prepare(self, raw: Any, where: str) -> np.ndarray:
+    def prepare(self, raw: bytes | str | np.ndarray, where: str) -> np.ndarray:
         """Preprocesses an encoded image or a text. A damaged one raises `BadRecord`."""
         try:
             x = self._pipeline.host({self._raw: raw}, np.random.default_rng(0))[self._key]
@@ -165,7 +172,8 @@ def _encoded(image: ImageLike) -> bytes:
         return epath.Path(image).expanduser().read_bytes()
     if not isinstance(image, Image.Image):
         raise UserError("An image is a path or a PIL image. For an array, use Image.fromarray.")
-    upright, file = ImageOps.exif_transpose(image), io.BytesIO()
+    upright = ImageOps.exif_transpose(image)
+    file = io.BytesIO()
     if upright.mode in ("I", "F"):  # PNG cannot hold their range.
         upright.save(file, "TIFF")
         return file.getvalue()

@@ -1,4 +1,4 @@
-"""Translates arrays between jaxmem's names and layouts and PyTorch's, in both directions."""
+"""Translates arrays between jaxmem's names and shapes and PyTorch's, in both directions."""
 
 import dataclasses
 import re
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxmem import trees
-from jaxmem.errors import UserError
+from jaxmem.errors import UserError, unknown
 
 __all__ = [
     "Arrays",
@@ -21,6 +21,8 @@ __all__ = [
     "fill",
     "norm",
     "read",
+    "subtree",
+    "trimmed",
     "under",
     "write",
 ]
@@ -36,7 +38,7 @@ class Link:
     Attributes:
         ours: jaxmem's name.
         theirs: PyTorch's name.
-        read: From their layout to ours.
+        read: Rearranges their array into ours.
         write: The reverse.
         rows: The part of their array that is meant. Links that share one list its parts in order.
     """
@@ -61,8 +63,13 @@ def dense(ours: str, theirs: str, bias: bool = True) -> list[Link]:
 
 def conv(ours: str, theirs: str, bias: bool = True) -> list[Link]:
     """Links a convolution to a `Conv2d`."""
-    changes = (lambda x: x.transpose(2, 3, 1, 0)), (lambda x: x.transpose(3, 2, 0, 1))
-    return [Link(f"{ours}/kernel", f"{theirs}.weight", *changes), *_bias(ours, theirs, bias)]
+    kernel = Link(
+        f"{ours}/kernel",
+        f"{theirs}.weight",
+        read=lambda x: x.transpose(2, 3, 1, 0),
+        write=lambda x: x.transpose(3, 2, 0, 1),
+    )
+    return [kernel, *_bias(ours, theirs, bias)]
 
 
 def attention(ours: str, theirs: Iterable[str], heads: int) -> list[Link]:
@@ -98,22 +105,41 @@ def _bias(ours: str, theirs: str, present: bool) -> list[Link]:
     return [Link(f"{ours}/bias", f"{theirs}.bias")] if present else []
 
 
+def trimmed(
+    tensors: Mapping[str, np.ndarray], prefixes: Iterable[str], unused: Iterable[str] = ()
+) -> Arrays:
+    """Returns a backbone's tensors under the same names, whichever model it was saved in.
+
+    Args:
+        tensors: PyTorch's arrays.
+        prefixes: What such models put before the backbone's names, such as "vit.".
+        unused: The starts of the names to leave out, once their prefix is gone.
+    """
+    prefix = re.compile(f"^({'|'.join(map(re.escape, prefixes))})")
+    starts = tuple(unused)
+    bare = {prefix.sub("", name): x for name, x in tensors.items()}
+    return {name: x for name, x in bare.items() if not name.startswith(starts)}
+
+
 def read(links: Iterable[Link], tensors: Mapping[str, np.ndarray]) -> Arrays:
     """Returns `tensors` under our names, with `encoderblock_i` stacked.
 
     One that no link names keeps its name, and an absent one stays absent, so that `fill` lists
     both. Index buffers and BatchNorm's counters are dropped.
     """
-    arrays, used = {}, set()
+    arrays = {}
+    used = set()
     for link in links:
-        if (x := tensors.get(link.theirs)) is not None:
-            used.add(link.theirs)
-            try:
-                arrays[link.ours] = link.read(x if link.rows is None else x[link.rows])
-            except (ValueError, IndexError):
-                raise UserError(
-                    f"{link.theirs} has the shape {x.shape}, which does not fit its config.json."
-                ) from None
+        if link.theirs not in tensors:
+            continue
+        used.add(link.theirs)
+        x = tensors[link.theirs]
+        try:
+            arrays[link.ours] = link.read(x if link.rows is None else x[link.rows])
+        except (ValueError, IndexError):
+            raise UserError(
+                f"{link.theirs} has the shape {x.shape}, which does not fit its config.json."
+            ) from None
     ignored = ("position_ids", "num_batches_tracked")
     rest = {k: x for k, x in tensors.items() if k not in used and not k.endswith(ignored)}
     return stack(arrays) | rest
@@ -121,7 +147,8 @@ def read(links: Iterable[Link], tensors: Mapping[str, np.ndarray]) -> Arrays:
 
 def write(links: Iterable[Link], arrays: Mapping[str, np.ndarray]) -> Arrays:
     """Undoes `read`."""
-    arrays, parts = unstack(arrays), defaultdict(list)
+    arrays = unstack(arrays)
+    parts = defaultdict(list)
     for link in links:
         parts[link.theirs].append(link.write(arrays[link.ours]))
     return {name: xs[0] if len(xs) == 1 else np.concatenate(xs) for name, xs in parts.items()}
@@ -132,12 +159,16 @@ def stack(arrays: Mapping[str, np.ndarray]) -> Arrays:
     result: Arrays = {}
     layers: dict[str, dict[int, str]] = defaultdict(dict)
     for name, x in arrays.items():
-        if match := re.fullmatch(r"((?:.*/)?encoderblock)_(\d+)(/.*)", name):
-            layers[match[1] + match[3]][int(match[2])] = name
+        match = re.fullmatch(r"((?:.*/)?encoderblock)_(\d+)(/.*)", name)
+        if match:
+            block, number, leaf = match.groups()
+            layers[block + leaf][int(number)] = name
         else:
             result[name] = x
     for name, found in layers.items():
-        if max(found) == len(found) - 1 and len({arrays[k].shape for k in found.values()}) == 1:
+        has_no_gap = max(found) == len(found) - 1
+        shapes = {arrays[k].shape for k in found.values()}
+        if has_no_gap and len(shapes) == 1:
             result[name] = np.stack([arrays[found[i]] for i in range(len(found))])
         else:  # Left apart, for `fill` to list.
             result |= {k: arrays[k] for k in found.values()}
@@ -148,8 +179,10 @@ def unstack(arrays: Mapping[str, np.ndarray]) -> Arrays:
     """Undoes `stack`."""
     result: Arrays = {}
     for name, x in arrays.items():
-        if match := re.fullmatch(r"((?:.*/)?encoderblock)(/.*)", name):
-            result |= {f"{match[1]}_{i}{match[2]}": layer for i, layer in enumerate(x)}
+        match = re.fullmatch(r"((?:.*/)?encoderblock)(/.*)", name)
+        if match:
+            block, leaf = match.groups()
+            result |= {f"{block}_{i}{leaf}": layer for i, layer in enumerate(x)}
         else:
             result[name] = x
     return result
@@ -161,9 +194,18 @@ def under(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
     return {k.removeprefix(start): x for k, x in arrays.items() if k.startswith(start)}
 
 
+def subtree(prefix: str, arrays: Mapping[str, np.ndarray], source: str) -> Arrays:
+    """Like `under`, for a part of `source` that a user has named. It refuses an unknown one."""
+    found = under(prefix, arrays)
+    if not found:
+        raise unknown(f"part of {source}:", prefix, trees.unflatten(arrays))
+    return found
+
+
 def fill(shapes: trees.Tree, arrays: Mapping[str, np.ndarray], source: str) -> trees.Tree:
     """Returns `arrays` as a tree like `shapes`, or lists the names and shapes that differ."""
-    if mismatch := trees.describe_mismatch(dict(arrays), trees.flatten(shapes)):
+    mismatch = trees.describe_mismatch(dict(arrays), trees.flatten(shapes))
+    if mismatch:
         raise UserError(
             f"The weights in {source} do not match the model. Change the config's model keys, "
             f"or give other weights.{mismatch}"

@@ -21,7 +21,7 @@ _UNREADABLE = (OSError, ValueError, EOFError, ImportError, zipfile.BadZipFile, z
 
 
 def read(path: str) -> Variables:
-    """Returns a file's arrays, with the layers stacked whichever layout it has."""
+    """Returns a file's arrays. The layers are stacked, whether or not they are so in the file."""
     try:
         with epath.Path(path).expanduser().open("rb") as file, zipfile.ZipFile(file) as archive:
             arrays = {
@@ -32,17 +32,22 @@ def read(path: str) -> Variables:
             }
     except _UNREADABLE as error:
         raise UserError(f"Cannot read {path} as a .npz of plain arrays: {error}") from error
-    arrays = names.stack(
-        {k: x.view(jnp.bfloat16) if x.dtype == "V2" else x for k, x in arrays.items()}
+    for name, x in arrays.items():
+        if x.dtype == "V2":  # NumPy saves bfloat16 as two raw bytes.
+            arrays[name] = x.view(jnp.bfloat16)
+    arrays = names.stack(arrays)
+    params = names.under("params", arrays) or names.under("opt/target", arrays)
+    if not params:  # The file holds nothing else.
+        return Variables(trees.unflatten(arrays), state={}, frozen={})
+    return Variables(
+        trees.unflatten(params),
+        state=trees.unflatten(names.under("state", arrays)),
+        frozen=trees.unflatten(names.under("frozen", arrays)),
     )
-    if params := names.under("params", arrays) or names.under("opt/target", arrays):
-        rest = (trees.unflatten(names.under(key, arrays)) for key in ("state", "frozen"))
-        return Variables(trees.unflatten(params), *rest)
-    return Variables(trees.unflatten(arrays), {}, {})
 
 
 def write(path: Path, variables: Variables, described: Mapping[str, Any]) -> None:
-    """Writes one entry for each layer. `described` goes where NumPy never looks: the comment."""
+    """Writes one entry for each layer, and `described` as the zip's comment, which NumPy skips."""
     arrays: dict[str, Any] = names.unstack(trees.flatten(variables._asdict()))
     with path.open("wb") as file:
         np.savez(file, **arrays)

@@ -3,15 +3,17 @@
 import itertools
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxmem.errors import UserError
-from jaxmem.runtime.hub import Repo
+from jaxmem.runtime.hub import Repo, write_json
 from jaxmem.weights import saved_pp
 
+_log = logging.getLogger(__name__)
 _METHODS = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
 _FILES = ("preprocessor_config.json", "processor_config.json")
 
@@ -74,7 +76,7 @@ def image_pp(repo: Repo, *, crops: bool = False, resample: int = 3) -> str:
 
 
 def _stored_settings(repo: Repo) -> dict[str, Any]:
-    """As in `transformers`, the newer file wins if it holds an image processor."""
+    """Returns the image processor's settings. As in `transformers`, the newer file wins."""
     settings = None
     if repo.find_optional("processor_config.json"):
         settings = repo.json("processor_config.json").get("image_processor")
@@ -123,50 +125,51 @@ def _sides(size: int | list[int] | dict[str, int]) -> int | list[int] | tuple[in
     return (size["height"], size["width"]) if isinstance(size, dict) else size
 
 
-def _resizing_first(calls: list[saved_pp.Call], res: tuple[int, int]) -> list[saved_pp.Call]:
-    """Rewrites `central_crop|resize(n)` in the order that a processor has, with the same view."""
-    for i, (crop, resize) in enumerate(itertools.pairwise(calls)):
-        is_pair = (crop.name, resize.name) == ("central_crop", "resize")
-        if is_pair and crop.options["crop_size"] is None and res[0] == res[1]:
-            how = f"{resize.options['method']!r},{resize.options['antialias']}"
-            pair = saved_pp.calls(f"resize_small({res[0]},{how})|central_crop({res[0]})", "image")
-            return [*calls[:i], *pair, *calls[i + 2 :]]
-    return calls
+def write_processor(
+    spec: str,
+    res: tuple[int, int],
+    folder: Path,
+    *,
+    cropping: str = "CLIP",
+    resizing: str = "ViT",
+    **settings: str,
+) -> None:
+    """Writes the preprocessor_config.json of a `pp` string into `folder`.
+
+    Args:
+        spec: Preprocessing with nothing random, as `inference_pp` returns it.
+        res: The height and width that the model takes.
+        folder: The export.
+        cropping: The start of the name of the processor's class, if it crops the centre.
+        resizing: The same, if it only resizes.
+        **settings: Further entries of the file.
+    """
+    config = image_processor(spec, res)
+    family = cropping if config["do_center_crop"] else resizing
+    config["image_processor_type"] = f"{family}ImageProcessor"
+    write_json(folder / "preprocessor_config.json", config | settings)
 
 
 def image_processor(spec: str, res: tuple[int, int]) -> dict[str, Any]:
     """Returns the preprocessor_config.json of a `pp` string, without `image_processor_type`."""
-    size = dict(height=res[0], width=res[1])
+    calls = saved_pp.calls(spec, "image")
+    if not calls:
+        raise UserError("The run does not say how to prepare an image. Use --format npz.")
+    height, width = res
+    size = dict(height=height, width=width)
     config: dict[str, Any] = dict(size=size, resample=2, do_center_crop=False)
     ends = np.repeat(np.array([0.0, 255.0]), 3).reshape(2, 1, 3)  # A black pixel and a white one.
-    if not (calls := saved_pp.calls(spec, "image")):
-        raise UserError("The run does not say how to prepare an image. Use --format npz.")
     for call in _resizing_first(calls, res):
         if call.name in ("resize", "resize_small"):
-            method, first = call.options["method"], next(iter(call.options.values()))
-            if method not in _METHODS.values():
-                raise UserError(f"Hugging Face's image processors cannot do {call}.")
-            config["resample"] = {name: n for n, name in _METHODS.items()}[method]
-            if call.name == "resize_small":
-                config["size"] = dict(shortest_edge=first)
-            elif tuple(sides := np.broadcast_to(first, 2).tolist()) != res:
-                config["size"] = dict(height=sides[0], width=sides[1])
-            if not call.options["antialias"] and method != "nearest":
-                logging.getLogger(__name__).warning(
-                    "Hugging Face's processors antialias and %s does not, so embeddings of "
-                    "resized images will differ a little.",
-                    call,
-                )
+            config |= _resize_settings(call, res)
         elif call.name == "central_crop":
-            if (side := call.options["crop_size"]) is None or tuple(
-                np.broadcast_to(side, 2)
-            ) != res:
-                logging.getLogger(__name__).warning(
+            if call.size is not None and _height_and_width(call.size) == res:
+                config |= dict(do_center_crop=True, crop_size=size)
+            else:
+                _log.warning(
                     "Hugging Face's processors crop only to the model's size, so %s is left out.",
                     call,
                 )
-                continue
-            config |= dict(do_center_crop=True, crop_size=size)
         elif call.definition.scales:
             ends = call.definition.build(call.args, call.kwargs).transform(ends)
         elif call.name != "decode":
@@ -182,3 +185,41 @@ def image_processor(spec: str, res: tuple[int, int]) -> dict[str, Any]:
         image_mean=(-black * std).round(8).tolist(),
         image_std=std.round(8).tolist(),
     )
+
+
+def _resizing_first(calls: list[saved_pp.Call], res: tuple[int, int]) -> list[saved_pp.Call]:
+    """Rewrites `central_crop|resize(n)` in the order that a processor has, with the same view."""
+    height, width = res
+    for i, (crop, resize) in enumerate(itertools.pairwise(calls)):
+        is_pair = (crop.name, resize.name) == ("central_crop", "resize")
+        if is_pair and crop.size is None and height == width:
+            how = f"{resize.options['method']!r},{resize.options['antialias']}"
+            pair = saved_pp.calls(f"resize_small({height},{how})|central_crop({height})", "image")
+            return [*calls[:i], *pair, *calls[i + 2 :]]
+    return calls
+
+
+def _resize_settings(call: saved_pp.Call, res: tuple[int, int]) -> dict[str, Any]:
+    """Returns a processor's `resample`, and its `size` where that is not the model's."""
+    numbers = {name: number for number, name in _METHODS.items()}
+    method = call.options["method"]
+    if method not in numbers:
+        raise UserError(f"Hugging Face's image processors cannot do {call}.")
+    if not call.options["antialias"] and method != "nearest":
+        _log.warning(
+            "Hugging Face's processors antialias and %s does not, so embeddings of "
+            "resized images will differ a little.",
+            call,
+        )
+    settings: dict[str, Any] = dict(resample=numbers[method])
+    if call.name == "resize_small":
+        settings["size"] = dict(shortest_edge=call.size)
+    elif _height_and_width(call.size) != res:
+        height, width = _height_and_width(call.size)
+        settings["size"] = dict(height=height, width=width)
+    return settings
+
+
+def _height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
+    height, width = np.broadcast_to(size, 2).tolist()
+    return height, width

@@ -60,7 +60,8 @@ def _rivals(draft: Path) -> list[str]:
 
 
 def _set_aside(path: epath.Path) -> None:
-    aside, number = path.with_name(f"{path.name}.old"), 1
+    aside = path.with_name(f"{path.name}.old")
+    number = 1
     while aside.exists():
         number += 1
         aside = path.with_name(f"{path.name}.old{number}")

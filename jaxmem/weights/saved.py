@@ -45,7 +45,9 @@ def run_config(source: str) -> dict[str, Any]:
         step = max(saved_steps(workdir), default=None)
         return anchored(plain(read_config(workdir, step=step)), start_folders(workdir, step))
     recorded = npz.description(source)
-    return recorded | {key: plugins.vetted(recorded[key]) for key in recorded.keys() & {"trainer"}}
+    if "trainer" in recorded:
+        recorded["trainer"] = plugins.vetted(recorded["trainer"])
+    return recorded
 
 
 def describe(source: str, trainer: str | None = None) -> dict[str, Any]:
@@ -53,25 +55,34 @@ def describe(source: str, trainer: str | None = None) -> dict[str, Any]:
 
     Weights from elsewhere are described by `trainer`, or else by the shipped one that knows them.
     """
-    form: str = kind(source)
-    if form != "hf" and "trainer" in (recorded := run_config(source)):
-        return recorded if form == "npz" else describe_run(recorded)
-    classes: list[str] = []
+    form = kind(source)
     if form == "hf":
-        repo = Repo(source)
-        is_pipeline = not repo.find("config.json") and repo.find("model_index.json")
-        config = {"model_type": "diffusers"} if is_pipeline else repo.json()
-        form, classes = str(config.get("model_type")), list(config.get("architectures") or ())
+        model_type, classes = _type_and_classes(Repo(source))
+    else:
+        recorded = run_config(source)
+        if "trainer" in recorded:
+            return recorded if form == "npz" else describe_run(recorded)
+        model_type, classes = form, []
+
     modules = {trainer: plugins.trainer_module(trainer)} if trainer else plugins.shipped_modules()
     known = {
         key: (name, describer)
         for name, module in modules.items()
-        for key, describer in getattr(module, "DESCRIBERS", {}).items()
+        for key, describer in vars(module).get("DESCRIBERS", {}).items()
     }
-    if (form := next((x for x in classes if x in known), form)) not in known:
-        raise UserError(f"{source} is a model of type {form!r}. Known are: {', '.join(known)}.")
-    name, describer = known[form]
-    return describer(source) | {"trainer": name}
+    for key in (*classes, model_type):
+        if key in known:
+            name, describer = known[key]
+            return describer(source) | {"trainer": name}
+    raise UserError(f"{source} is a model of type {model_type!r}. Known are: {', '.join(known)}.")
+
+
+def _type_and_classes(repo: Repo) -> tuple[str, list[str]]:
+    """Returns the `model_type` and the `architectures` of a Hugging Face model."""
+    if not repo.find("config.json") and repo.find("model_index.json"):
+        return "diffusers", []
+    config = repo.json()
+    return str(config.get("model_type")), list(config.get("architectures") or ())
 
 
 def read_run(source: str, like: Variables | None = None) -> Variables:

@@ -55,6 +55,11 @@ class Call(NamedTuple):
         bound.apply_defaults()
         return dict(bound.arguments)
 
+    @property
+    def size(self) -> Any:
+        """The first argument, which is the size of an op that resizes, crops or tokenizes."""
+        return next(iter(self.options.values()))
+
     def __str__(self) -> str:
         words = [*map(repr, self.args), *(f"{k}={x!r}" for k, x in self.kwargs.items())]
         return f"{self.name}({','.join(words)})"
@@ -82,7 +87,7 @@ def inference_pp(config: Mapping[str, Any]) -> str:
 
 
 def _chosen(config: Mapping[str, Any], key: str, options: list[str]) -> str:
-    """Returns the ops that make `key`. An evaluator has them in the first of these `options`."""
+    """Returns the ops that make `key`. `options` name an evaluator's keys that may hold them."""
     faults = []
     try:
         trained = _making([config["input"]["pp"]], key)
@@ -168,18 +173,21 @@ def _winner(votes: list[tuple[str, bool]], trained: str) -> str:
 
 
 def _joined(ops: list[Call]) -> str:
-    return "|".join(filter(None, map(_fixed, ops)))
+    return "|".join(filter(None, map(_without_randomness, ops)))
 
 
-def _fixed(call: Call) -> str:
+def _without_randomness(call: Call) -> str:
+    """Returns the op as text, or for a random crop the ops that take its place."""
     if call.name not in _CROPS:
         return str(call)
-    size = next(iter(call.options.values()))
+    size = call.size
     if call.name == "random_crop":
         return f"central_crop({size})"
-    ops = ["decode"] if call.name.startswith("decode") else []
-    if in_range := call.options.get("in_range"):
-        ops = [f"decode(in_range={in_range!r})"]
+    ops = []
+    if call.options.get("in_range"):
+        ops.append(f"decode(in_range={call.options['in_range']!r})")
+    elif call.name.startswith("decode"):
+        ops.append("decode")
     if size:
         ops.append(f"resize({size},{call.options['method']!r},{call.options['antialias']})")
     return "|".join(ops)
@@ -192,7 +200,8 @@ def split_pp(spec: str, res: int = 0, max_len: int = 0) -> tuple[str, str]:
         sizes = dict(resize=res, resize_small=res, central_crop=res, tokenize=max_len)
         if not sizes.get(call.name):
             return str(call)
-        options = call.options | {next(iter(call.options)): sizes[call.name]}
+        size_key = next(iter(call.options))
+        options = call.options | {size_key: sizes[call.name]}
         return str(Call(call.definition, [], options))
 
     image, text = ("|".join(map(sized, calls(spec, key))) for key in ("image", "labels"))

@@ -8,7 +8,6 @@ from urllib.parse import unquote
 import numpy as np
 import pytest
 from huggingface_hub import constants
-from jaxmem.trainers.contrastive import model_init
 from mock_hub import run_against
 from weights_support import write_clip_tokenizer
 
@@ -16,7 +15,7 @@ from jaxmem.config import load_config
 from jaxmem.data import pp
 from jaxmem.data.tokenizers import load_tokenizer
 from jaxmem.runtime.hub import Repo, write_json, write_tensors
-from jaxmem.weights import image_pp
+from jaxmem.weights import image_pp, split_source
 
 
 def cached(root, revision):
@@ -46,7 +45,7 @@ def test_an_id_names_a_revision_and_a_subfolder(cache):
     }.items():
         assert (Repo(source) / "part").file("x").read_text() == revision
     assert Repo("some/model/part@refs/pr/3").file("x").read_text() == "refs/pr/3"
-    assert model_init._split("some/model@refs/pr/3:img") == ("some/model@refs/pr/3", "img")
+    assert split_source("some/model@refs/pr/3:img") == ("some/model@refs/pr/3", "img")
 
 
 def test_a_cached_model_is_read_without_the_files_that_few_have(cache, caplog):

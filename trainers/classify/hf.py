@@ -1,13 +1,12 @@
 """ViT, DINOv2 and SigLIP's image tower as `transformers` saves them."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxmem.errors import UserError, unknown
+from jaxmem.errors import UserError
 from jaxmem.weights import Repo, hf_towers, image_pp, names
 from jaxmem.weights.names import Link
 
@@ -16,41 +15,38 @@ TYPES = ("vit", "dinov2", "dinov2_with_registers", "siglip", "siglip_vision_mode
 POOLS = {"vit": "tok", "dinov2": "tok_gap", "siglip": "gap"}
 """What the head of each form sees in `transformers`."""
 
-# A config.json leaves out whatever has its default value.
-_BASE = dict(zip(hf_towers.IMAGE_KEYS.values(), (768, 12, 3072, 12, 224, 16), strict=True))
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "vit": dict(hidden_act="gelu", layer_norm_eps=1e-12),
-    "dinov2": dict(hidden_act="gelu", layer_norm_eps=1e-6, patch_size=14, mlp_ratio=4),
+_DEFAULTS: dict[str, dict[str, Any]] = {  # Those of a config.json, where they are not ViT's.
+    "vit": {},
+    "dinov2": dict(layer_norm_eps=1e-6, patch_size=14, mlp_ratio=4),
     "siglip": dict(hidden_act="gelu_pytorch_tanh", layer_norm_eps=1e-6),
 }
+_PREFIXES = ("vit.", "dinov2.", "vision_model.")
 _UNUSED = ("text_model.", "logit_", "embeddings.mask_token")
 
 
 def _model_of(repo: Repo) -> tuple[str, dict[str, Any]]:
     """Returns the form, and the `model` keys. A model without a head pools as `pooler_output`."""
     config = repo.json()
-    if (found := config.get("model_type")) not in TYPES:
+    found: Any = config.get("model_type")
+    if found not in TYPES:
         raise UserError(
             f"{repo.source} is a model of type {found!r}. A classifier starts from ViT, DINOv2, "
             "SigLIP, or SigLIP 2 at a fixed resolution (not NaFlex)."
         )
     form = found.partition("_")[0]
-    tower = _BASE | _DEFAULTS[form] | (config.get("vision_config") or config)
+    tower = _DEFAULTS[form] | (config.get("vision_config") or config)
     lacking = {
         "register tokens": found == "dinov2_with_registers",
         "a SwiGLU MLP": tower.get("use_swiglu_ffn"),
         "attention without biases": not tower.get("qkv_bias", True),
     }
-    if parts := " and ".join(part for part, present in lacking.items() if present):
+    parts = " and ".join(part for part, present in lacking.items() if present)
+    if parts:
         raise UserError(
             f"{repo.source} has {parts}, which the classifier lacks. Give another model, such as "
             "facebook/dinov2-large."
         )
-    if tower["hidden_act"] not in hf_towers.ACTIVATIONS:
-        raise unknown("hidden_act in config.json:", tower["hidden_act"], hf_towers.ACTIVATIONS)
-    model = {ours: tower[theirs] for ours, theirs in hf_towers.IMAGE_KEYS.items()}
-    model["activation"] = hf_towers.ACTIVATIONS[tower["hidden_act"]]
-    model |= dict(epsilon=tower["layer_norm_eps"], pool_type=POOLS[form])
+    model = hf_towers.vit_keys(tower) | dict(pool_type=POOLS[form])
     if form == "dinov2":
         model["mlp_dim"] = int(model["width"] * tower["mlp_ratio"])
         model["layer_scale"] = tower.get("layerscale_value") or 1.0
@@ -68,11 +64,13 @@ def _class_names(config: Mapping[str, Any]) -> list[str]:
 
 def describe(source: str) -> dict[str, Any]:
     """Returns the config values of the model, of its classes and of its processor."""
-    form, model = _model_of(repo := Repo(source))
+    repo = Repo(source)
+    form, model = _model_of(repo)
     pp = image_pp(repo)
     if form == "dinov2":  # It takes any size, and its processor's is not that of its positions.
         del model["res"]
-    classes = _class_names(config := repo.json())
+    config = repo.json()
+    classes = _class_names(config)
     several = config.get("problem_type") == "multi_label_classification"
     return dict(
         model=model,
@@ -83,17 +81,16 @@ def describe(source: str) -> dict[str, Any]:
     )
 
 
-def read(source: str, config: ConfigDict) -> tuple[names.Arrays, dict[str, Any]]:
-    """Returns the arrays that the config uses under our names, their `model` keys and classes."""
-    form, saved = _model_of(repo := Repo(source))
-    inner = {re.sub(r"^(vit|dinov2|vision_model)\.", "", k): x for k, x in repo.tensors().items()}
-    tensors = {name: x for name, x in inner.items() if not name.startswith(_UNUSED)}
-    used = {"MAPHead_0": config.model.pool_type == "map", "pre_logits": config.model.rep_size}
+def read(model: ConfigDict, repo: Repo) -> tuple[names.Arrays, dict[str, Any]]:
+    """Returns the arrays that `model` uses under our names, and their `model` and `class_names`."""
+    form, saved = _model_of(repo)
+    tensors = names.trimmed(repo.tensors(), _PREFIXES, _UNUSED)
     arrays = names.read(links(form, saved) + _poolers(saved), tensors)
+    used = {"MAPHead_0": model.pool_type == "map", "pre_logits": model.rep_size}
     arrays = {name: x for name, x in arrays.items() if used.get(name.partition("/")[0], True)}
-    if "cls" in arrays:
+    if "cls" in arrays:  # Our class token takes in its position.
         arrays["cls"] = arrays["cls"] + arrays.pop("cls_position", np.zeros(())).astype(np.float32)
-    return arrays, saved | dict(bicubic=True, class_names=_class_names(repo.json()))
+    return arrays, dict(model=saved, class_names=_class_names(repo.json()))
 
 
 def links(form: str, model: Mapping[str, Any]) -> list[Link]:

@@ -13,10 +13,10 @@ from jaxmem.models import sincos2d
 from jaxmem.trainer import Variables
 from jaxmem.weights import (
     hf_towers,
-    image_processor,
     inference_pp,
     names,
     write_json,
+    write_processor,
     write_tensors,
 )
 
@@ -27,18 +27,12 @@ _CLASSES = {"vit": "ViT", "dinov2": "Dinov2", "siglip": "Siglip"}
 
 def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
     """Writes the weights, their config with the class names, and the image processor."""
-    model, arrays = vit.model_of(config), trees.flatten(variables.params)
-    res, patch = model_keys.resolution(model), model_keys.patch_size(model)
-    sides = [h if h == w else [h, w] for h, w in (res, patch)]
-    values = *model_keys.sizes(model), *sides
-    keys: dict[str, Any] = dict(zip(hf_towers.IMAGE_KEYS, values, strict=True))
+    model = vit.model_of(config)
+    arrays = trees.flatten(variables.params)
+    keys = hf_towers.image_sizes(model)
     form = _form(model, keys)
-
-    processor = image_processor(inference_pp(plain(config)), res)
-    processor["image_processor_type"] = (
-        "BitImageProcessor" if processor["do_center_crop"] else "ViTImageProcessor"
-    )
-    write_json(folder / "preprocessor_config.json", processor)
+    pp = inference_pp(plain(config))
+    write_processor(pp, model_keys.resolution(model), folder, cropping="Bit")
 
     classes = config.class_names or [str(n) for n in range(len(arrays["head/bias"]))]
     labels = "multi" if config.loss == "sigmoid_xent" else "single"
@@ -72,24 +66,25 @@ def _form(model: ConfigDict, keys: dict[str, Any]) -> str:
             form == "dinov2" and keys["mlp_dim"] % keys["width"]
         ),
     }
-    if found := ", or ".join(name for name, present in obstacles.items() if present):
+    found = ", or ".join(name for name, present in obstacles.items() if present)
+    if found:
         raise UserError(f"No classifier of transformers has {found}. Use --format npz.")
     return str(form)
 
 
 def _tower(form: str, model: ConfigDict, keys: dict[str, Any]) -> dict[str, Any]:
-    tower = hf_towers.tower_config(
-        keys | {"activation": model.activation}, hf_towers.IMAGE_KEYS, False
-    )
-    tower["layer_norm_eps"] = model.epsilon
+    """Returns the entries of config.json that describe the tower."""
+    keys = keys | dict(activation=model.activation, epsilon=model.epsilon)
+    tower = hf_towers.tower_config(keys, hf_towers.IMAGE_KEYS, clip=False)
     if form == "dinov2":
         tower["mlp_ratio"] = tower.pop("intermediate_size") // keys["width"]
     return dict(vision_config=tower | dict(vision_use_head=False)) if form == "siglip" else tower
 
 
 def _tensors(form: str, keys: dict[str, Any], arrays: names.Arrays) -> names.Arrays:
-    """What their architecture has and ours lacks gets values that change nothing."""
-    width, extra = keys["width"], {}
+    """Returns their tensors. Those that our model lacks get values that change nothing."""
+    width = keys["width"]
+    extra = {}
     if form != "siglip":  # Our class token has taken in its position.
         arrays["pos_embedding"] = np.pad(arrays["pos_embedding"], ((0, 0), (1, 0), (0, 0)))
     if form == "dinov2":

@@ -1,19 +1,19 @@
 """`model_init` of a classifier, with big_vision's `model_load.dont_load`."""
 
+import functools
 import logging
-import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from etils import epath
 from ml_collections import ConfigDict
 
 from jaxmem import model_keys, trees
-from jaxmem.errors import UserError, unknown
+from jaxmem.errors import UserError
 from jaxmem.evaluators import match_classes
 from jaxmem.trainer import Variables
-from jaxmem.weights import kind, names, read_run, resize_grid, run_config
+from jaxmem.weights import fit_positions, kind, names, read_pretrained, split_source
 
 from . import hf, npz
 
@@ -22,11 +22,24 @@ _CONVENTIONS = ("activation", "epsilon")
 """Keys that change what a tower computes, though none of its shapes."""
 
 
-def load(config: ConfigDict, model: ConfigDict, variables: Variables, source: Any) -> Variables:
+def load(config: ConfigDict, model: ConfigDict, variables: Variables, source: object) -> Variables:
     """Replaces the shapes in `variables` by the source's arrays, but for those not to be loaded."""
     if not isinstance(source, str):
         raise UserError(f"model_init of a classifier is one name, not {source!r}.")
-    arrays, saved = _read(npz.SHORT_NAMES.get(source, source), config)
+    place, subtree = split_source(npz.SHORT_NAMES.get(source, source))
+    arrays, recorded = read_pretrained(place, functools.partial(hf.read, model))
+    saved = recorded.get("model", {})
+    class_names = list(recorded.get("class_names") or ())
+    if not subtree and "img/embedding/kernel" in arrays:
+        subtree = "img"  # A two-tower checkpoint: take its image tower.
+    if subtree:
+        arrays = names.subtree(subtree, arrays, place)
+        saved = saved.get("image", {})
+        class_names = []
+    is_hf = kind(place) == "hf"
+    if not is_hf:
+        arrays = npz.modernised(arrays)
+
     for key in _CONVENTIONS:
         if saved.get(key, "default") not in (model[key], "default"):
             raise UserError(f"{source} was trained with model.{key}={saved[key]}. Set it so.")
@@ -36,7 +49,7 @@ def load(config: ConfigDict, model: ConfigDict, variables: Variables, source: An
         _log.info("%s has no head, so that starts anew.", source)
         fresh |= {"head/kernel", "head/bias"}
     arrays = {name: x for name, x in arrays.items() if name not in fresh}
-    _fit_head(arrays, list(saved.get("class_names") or ()), config, source)
+    _fit_head(arrays, class_names, config, source)
     head = arrays.get("head/kernel")
     if head is not None and head.shape != shapes["head/kernel"].shape:
         raise UserError(
@@ -44,30 +57,23 @@ def load(config: ConfigDict, model: ConfigDict, variables: Variables, source: An
             f"{shapes['head/kernel'].shape}. For other classes, start it anew with "
             "model_load.dont_load=['head/.*']."
         )
-    _fit_positions(arrays, model, saved)
+    if "pos_embedding" in arrays:
+        arrays["pos_embedding"] = fit_positions(
+            arrays["pos_embedding"], _grid(saved), model_keys.grid(model), bicubic=is_hf
+        )
     wanted = trees.unflatten({name: x for name, x in shapes.items() if name not in fresh})
     found = trees.flatten(names.fill(wanted, arrays, source))
     return variables._replace(params=trees.unflatten(shapes | found))
 
 
-def _read(spec: str, config: ConfigDict) -> tuple[names.Arrays, dict[str, Any]]:
-    """Returns the arrays under our names, and their known `model` keys and `class_names`."""
-    match = re.fullmatch(r"(.+):(\w[\w/]*)", spec)
-    source, subtree = match.groups() if match and not epath.Path(match[0]).exists() else (spec, "")
-    if kind(source) == "hf":
-        return hf.read(spec, config)
-    arrays, recorded = trees.flatten(read_run(source).params), run_config(source)
-    saved = recorded.get("model", {}) | {"class_names": recorded.get("class_names")}
-    if not subtree and "img/embedding/kernel" in arrays:
-        subtree = "img"  # A two-tower checkpoint: take its image tower.
-    if subtree:
-        if not (found := names.under(subtree, arrays)):
-            raise unknown(f"part of {source}:", subtree, trees.unflatten(arrays))
-        arrays, saved = found, saved.get("image", {})
-    return npz.modernised(arrays), saved
+def _grid(saved: dict[str, Any]) -> tuple[int, int] | None:
+    """Returns the grid of patches that saved `model` keys describe, if they give a resolution."""
+    if not saved.get("res"):
+        return None
+    return model_keys.grid(ConfigDict({"variant": "", "patch_size": None} | saved))
 
 
-def _named(regexes: Any, known: list[str]) -> set[str]:
+def _named(regexes: Iterable[str], known: list[str]) -> set[str]:
     """Returns the names that `model_load.dont_load` matches."""
     found = set()
     for regex in regexes:
@@ -89,9 +95,11 @@ def _fit_head(arrays: names.Arrays, known: list[str], config: ConfigDict, source
     head = {name: arrays[name] for name in ("head/kernel", "head/bias") if name in arrays}
     if not head:
         return
-    numbers = list(map(str, range(next(iter(head.values())).shape[-1])))
+    count = next(iter(head.values())).shape[-1]
+    numbers = [str(number) for number in range(count)]
     if set(wanted or known) == set(numbers):  # A class with no name is called by its number.
-        known, wanted = known or numbers, wanted or numbers
+        known = known or numbers
+        wanted = wanted or numbers
     if not known or not wanted or wanted == known:
         return
     places = match_classes(wanted, known)
@@ -101,28 +109,20 @@ def _fit_head(arrays: names.Arrays, known: list[str], config: ConfigDict, source
             _log.warning(
                 "The head in %s has none of the run's class names, so classes are paired by place: "
                 "%r as %r, and so on. If they are other classes, start the head anew.",
-                *(source, wanted[0], known[0]),
+                source,
+                wanted[0],
+                known[0],
             )
         return
     if new:
         _log.warning(
             "The head in %s lacks %d of the run's classes, which start anew: %s.",
-            *(source, len(new), ", ".join(new[:5])),
+            source,
+            len(new),
+            ", ".join(new[:5]),
         )
     columns = [place or 0 for place in places]
     is_new = np.array([place is None for place in places])
     for name, array in head.items():
         start = config.init_head_bias if name == "head/bias" else 0
         arrays[name] = np.where(is_new, np.array(start, array.dtype), array[..., columns])
-
-
-def _fit_positions(arrays: names.Arrays, model: ConfigDict, saved: dict[str, Any]) -> None:
-    if (x := arrays.get("pos_embedding")) is None or x.ndim != 3:
-        return
-    new, side = model_keys.grid(model), math.isqrt(x.shape[1])
-    old = new if math.prod(new) == x.shape[1] else (side, side)
-    if saved.get("res"):
-        old = model_keys.grid(ConfigDict({"variant": "", "patch_size": None} | saved))
-    if old != new and math.prod(old) == x.shape[1]:
-        _log.info("Resizing the position embeddings from %s to %s.", old, new)
-        arrays["pos_embedding"] = resize_grid(x, old, new, bicubic=saved.get("bicubic", False))

@@ -1,9 +1,7 @@
-"""The names and layouts of big_vision's released ViT files."""
+"""The short names of big_vision's released ViT files, and the older names of their arrays."""
 
 import math
 import re
-
-import numpy as np
 
 from jaxmem.weights import names
 
@@ -37,7 +35,10 @@ def modernised(arrays: names.Arrays) -> names.Arrays:
     """Returns the arrays of any age under today's names. A class token takes in its position."""
     for old, new in _OLD_NAMES.items():
         arrays = {re.sub(old, new, name): x for name, x in arrays.items()}
-    x = arrays.get("pos_embedding", np.zeros(0))
-    if "cls" in arrays and x.ndim == 3 and math.isqrt(x.shape[1]) ** 2 + 1 == x.shape[1]:
-        arrays |= {"cls": arrays["cls"] + x[:, :1], "pos_embedding": x[:, 1:]}
+    positions = arrays.get("pos_embedding")
+    if "cls" in arrays and positions is not None and positions.ndim == 3:
+        count = positions.shape[1]
+        if count == math.isqrt(count) ** 2 + 1:  # A square grid, after the class token.
+            arrays["cls"] = arrays["cls"] + positions[:, :1]
+            arrays["pos_embedding"] = positions[:, 1:]
     return arrays

@@ -16,7 +16,8 @@ TRAINED_LENGTH = "trained_length"
 
 def model_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `config.model`, from a config.json."""
-    if (form := config.get("model_type")) not in ("siglip", "clip"):
+    form = config.get("model_type")
+    if form not in ("siglip", "clip"):
         raise UserError(
             f"A model of type {form!r} has no image and text towers that jaxmem can read. "
             "Give SigLIP, SigLIP 2 at a fixed resolution (not NaFlex), or CLIP."
@@ -38,7 +39,8 @@ def model_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def describe(source: str) -> dict[str, Any]:
     """Returns the config values of the model and of its processor."""
-    config = (repo := Repo(source)).json()
+    repo = Repo(source)
+    config = repo.json()
     model = model_of(config)
     clip, tokenizer = model["form"] == "clip", load_tokenizer(repo.source)
     pools_at_highest = (config.get("text_config") or {}).get("eos_token_id") == 2
@@ -66,7 +68,9 @@ def read(repo: Repo) -> names.Arrays:
 
 def links(model: Mapping[str, Any]) -> list[Link]:
     """Links all arrays of the model that these complete `model` keys describe."""
-    image, clip, embeddings = model["image"], model["form"] == "clip", "vision_model.embeddings"
+    image = model["image"]
+    clip = model["form"] == "clip"
+    embeddings = "vision_model.embeddings"
     positions = f"{embeddings}.position_embedding.weight"
     shared = [
         *hf_towers.text_links(model["text"], "txt/", "text_model."),

@@ -13,10 +13,10 @@ from jaxmem.models import Compute
 from jaxmem.trainer import Variables
 from jaxmem.weights import (
     hf_towers,
-    image_processor,
     inference_pp,
     names,
     write_json,
+    write_processor,
     write_tensors,
     write_tokenizer,
 )
@@ -28,15 +28,13 @@ _log = logging.getLogger(__name__)
 
 def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
     """Writes the weights, their config, the image processor and the tokenizer."""
-    model, pp = _complete(config.model), inference_pp(plain(config))
-    clip, arrays = model["form"] == "clip", trees.flatten(variables.params)
+    model = _complete(config.model)
+    arrays = trees.flatten(variables.params)
+    clip = model["form"] == "clip"
     name = "CLIP" if clip else "Siglip"
-    processor = image_processor(pp, model_keys.resolution(config.model))
-    crop = "CLIP" if processor["do_center_crop"] else "Siglip"
-    processor |= dict(
-        image_processor_type=f"{crop}ImageProcessor", processor_class=f"{name}Processor"
-    )
-    write_json(folder / "preprocessor_config.json", processor)
+    pp = inference_pp(plain(config))
+    res = model_keys.resolution(config.model)
+    write_processor(pp, res, folder, resizing="Siglip", processor_class=f"{name}Processor")
     special_ids = write_tokenizer(pp, folder)
 
     image = hf_towers.tower_config(model["image"], hf_towers.IMAGE_KEYS, clip)
@@ -63,7 +61,8 @@ def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
 def _complete(model: ConfigDict) -> dict[str, Any]:
     """Returns the keys that `hf.model_of` would, if `transformers` has such a model."""
     image, text = two_towers.towers(model, Compute())
-    res, clip = model_keys.resolution(model), model.form == "clip"
+    res = model_keys.resolution(model)
+    clip = model.form == "clip"
     pools = ("tok", "eot") if clip else ("map", "last")
     needs = {
         "square images and patches": len(set(res)) == len(set(image.patch_size)) == 1,
@@ -71,15 +70,16 @@ def _complete(model: ConfigDict) -> dict[str, Any]:
         "a text projection": bool(text.out_dim),
         f"{'an' if clip else 'no'} image projection": bool(image.out_dim) == clip,
     }
-    if lacking := [need for need, met in needs.items() if not met]:
+    lacking = [need for need, met in needs.items() if not met]
+    if lacking:
         raise UserError(f"transformers' {model.form} needs {', '.join(lacking)}. Use --format npz.")
-    image_keys, text_keys = (
-        {key: getattr(spec, key) for key in (*hf_towers.SIZES, "activation")}
-        for spec in (image.spec, text.spec)
+    text_keys: dict[str, Any] = dict(
+        zip(hf_towers.SIZES, model_keys.sizes(model, "text"), strict=True)
     )
+    text_keys |= dict(vocab_size=text.vocab_size, max_len=model.text.max_len)
     return dict(
         form=model.form,
-        image=image_keys | dict(res=res[0], patch_size=image.patch_size[0]),
-        text=text_keys | dict(vocab_size=text.vocab_size, max_len=model.text.max_len),
+        image=hf_towers.image_sizes(model) | dict(activation=image.spec.activation),
+        text=text_keys | dict(activation=text.spec.activation),
         out_dim=text.out_dim,
     )

@@ -2,28 +2,18 @@
 
 import functools
 import logging
-import math
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from etils import epath
 from ml_collections import ConfigDict
 
-from jaxmem import model_keys, trees
+from jaxmem import model_keys
 from jaxmem.config import completed
 from jaxmem.errors import UserError, unknown
-from jaxmem.models import Compute
+from jaxmem.models import Compute, ImageTower, TextTower
 from jaxmem.trainer import Variables
-from jaxmem.weights import (
-    Repo,
-    kind,
-    names,
-    read_run,
-    resize_grid,
-    run_config,
-)
+from jaxmem.weights import Repo, fit_positions, kind, names, read_pretrained, split_source
 
 from . import hf, two_towers
 
@@ -38,26 +28,27 @@ class _Saved(NamedTuple):
     model: ConfigDict | None  # Its `config.model`, if it records one.
 
 
-def load(model: ConfigDict, variables: Variables, init: Any) -> Variables:
+def load(model: ConfigDict, variables: Variables, init: object) -> Variables:
     """Replaces the shapes in `variables` by those arrays that `init` gives."""
     whole = isinstance(init, str)
     parts = dict.fromkeys(("image", "text", "t", "b"), init) if whole else init
     if not isinstance(parts, Mapping) or not all(isinstance(x or "", str) for x in parts.values()):
         raise UserError(f"model_init is a name, or a dict of names, not {init!r}.")
-    read, params = functools.cache(_read), dict(variables.params)
+    read = functools.cache(_read)
+    params = dict(variables.params)
     for key, spec in parts.items():
         if key not in _PARTS:
             raise unknown("entry of model_init", key, _PARTS)
         if not spec:
             continue
-        part, (source, subtree) = _PARTS[key], _split(spec)
+        part = _PARTS[key]
+        source, subtree = split_source(spec)
         saved = read(source)
         arrays = _select(saved.arrays, part, subtree, whole, source)
-        if part == "b" and ("b" in params) != ("b" in arrays):
-            if "b" in params:
-                _log.warning("%s has no b, so it starts at bias_init=%g.", source, model.bias_init)
-            else:
-                _log.warning("%s has a b, which the softmax loss does not use.", source)
+        if part == "b" and "b" in params and "b" not in arrays:
+            _log.warning("%s has no b, so it starts at bias_init=%g.", source, model.bias_init)
+        elif part == "b" and "b" in arrays and "b" not in params:
+            _log.warning("%s has a b, which the softmax loss does not use.", source)
         elif part in params:
             _fit_positions(arrays, model, saved.model)
             params |= names.fill({part: variables.params[part]}, arrays, spec)
@@ -79,7 +70,7 @@ def starting_text_positions(init: Init) -> np.ndarray | None:
 
 def starts_from_transformers(init: Init) -> bool:
     """Whether a run takes its text tower from a Hugging Face model."""
-    source, _ = _split(_spec_of(init, "txt"))
+    source, _ = split_source(_spec_of(init, "txt"))
     return bool(source) and kind(source) == "hf"
 
 
@@ -90,31 +81,24 @@ def _spec_of(init: Init, part: str) -> str:
 
 
 def _starting_part(init: Init, part: str) -> names.Arrays:
-    """An export does without weights that are gone."""
-    source, subtree = _split(_spec_of(init, part))
+    """Returns a part of the weights that a run started from, or nothing if they are gone."""
+    source, subtree = split_source(_spec_of(init, part))
     if not source:
         return {}
     try:
-        return _select(_read(source).arrays, part, subtree, False, source)
+        return _select(_read(source).arrays, part, subtree, whole=False, source=source)
     except UserError as error:
         _log.info("Going on without the weights that the run started from. %s", error)
         return {}
 
 
-def _split(spec: str) -> tuple[str, str]:
-    """Splits `./x.npz:img`, but not `gs://bucket/x.npz`, nor a folder with a colon in its name."""
-    match = re.fullmatch(r"(.+):(\w[\w/]*)", spec)
-    return (
-        (match[1], match[2]) if match and not epath.Path(spec).expanduser().exists() else (spec, "")
-    )
+def _read_hf(repo: Repo) -> tuple[names.Arrays, dict[str, Any]]:
+    return hf.read(repo), dict(model=hf.model_of(repo.json()))
 
 
 def _read(source: str) -> _Saved:
-    if kind(source) == "hf":
-        repo = Repo(source)
-        arrays, model = hf.read(repo), hf.model_of(repo.json())
-    else:
-        arrays, model = trees.flatten(read_run(source).params), run_config(source).get("model", {})
+    arrays, recorded = read_pretrained(source, _read_hf)
+    model = recorded.get("model", {})
     if "form" not in model:  # They are another method's weights, or record no config.
         return _Saved(arrays, None)
     known = {key: model[key] for key in model.keys() & two_towers.MODEL_KEYS.keys()}
@@ -128,9 +112,7 @@ def _select(
     if subtree:
         if subtree in arrays:
             return {part: arrays[subtree].reshape(-1)}
-        if not (found := names.under(subtree, arrays)):
-            raise unknown(f"part of {source}:", subtree, trees.unflatten(arrays))
-        arrays = found
+        arrays = names.subtree(subtree, arrays, source)
     if part in ("t", "b"):
         return {part: arrays[part].reshape(-1)} if part in arrays else {}
     own = {name: x for name, x in arrays.items() if name.startswith(f"{part}/")}
@@ -141,27 +123,31 @@ def _select(
 
 
 def _fit_positions(arrays: names.Arrays, model: ConfigDict, saved: ConfigDict | None) -> None:
-    if (x := arrays.get("img/pos_embedding")) is not None and x.ndim == 3:
-        side, new = math.isqrt(x.shape[1]), model_keys.grid(model)
-        guess = new if math.prod(new) == x.shape[1] else (side, side)
-        old = model_keys.grid(saved) if saved else guess
-        if old != new and math.prod(old) == x.shape[1]:
-            _log.info("Resizing the image's position embeddings from %s to %s.", old, new)
-            arrays["img/pos_embedding"] = resize_grid(x, old, new)
+    """Adapts the position embeddings in `arrays` to the model's resolution and text length."""
+    if "img/pos_embedding" in arrays:
+        old = model_keys.grid(saved) if saved else None
+        new = model_keys.grid(model)
+        arrays["img/pos_embedding"] = fit_positions(arrays["img/pos_embedding"], old, new)
     length = model.text.max_len
-    if (x := arrays.get("txt/pos_embedding")) is not None and x.ndim == 3 and x.shape[1] > length:
-        _log.info("Keeping %d of the text's %d position embeddings.", length, x.shape[1])
-        pools_last = two_towers.towers(model, Compute())[1].pool_type == "last"
+    positions = arrays.get("txt/pos_embedding")
+    if positions is not None and positions.ndim == 3 and positions.shape[1] > length:
+        _log.info("Keeping %d of the text's %d position embeddings.", length, positions.shape[1])
         last = length - 1
-        if pools_last:  # It keeps the position at which it was trained to pool.
+        if _tower(model, "text").pool_type == "last":
+            # It keeps the position at which it was trained to pool.
             last = max(last, saved.text.max_len - 1) if saved else -1
-        arrays["txt/pos_embedding"] = x[:, [*range(length - 1), last]]
+        arrays["txt/pos_embedding"] = positions[:, [*range(length - 1), last]]
+
+
+def _tower(model: ConfigDict, name: str) -> ImageTower | TextTower:
+    image, text = two_towers.towers(model, Compute())
+    return image if name == "image" else text
 
 
 def _check_conventions(part: str, model: ConfigDict, saved: ConfigDict, source: str) -> None:
     """Refuses settings that change what a tower computes, though none of its shapes."""
-    index, name = (0, "image") if part == "img" else (1, "text")
-    ours, theirs = (two_towers.towers(keys, Compute())[index] for keys in (model, saved))
+    name = "image" if part == "img" else "text"
+    ours, theirs = _tower(model, name), _tower(saved, name)
     for key, used, trained in (
         ("activation", ours.spec.activation, theirs.spec.activation),
         ("pool_type", ours.pool_type, theirs.pool_type),

@@ -26,10 +26,17 @@ def _implied(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
         heads = shapes[f"{block}/MultiHeadDotProductAttention_0/query/kernel"][2]
         return dict(width=width, depth=depth, mlp_dim=mlp_dim, num_heads=heads)
 
-    patch, side = shapes["img/embedding/kernel"][0], math.isqrt(shapes["img/pos_embedding"][1])
+    patch = shapes["img/embedding/kernel"][0]
+    side = math.isqrt(shapes["img/pos_embedding"][1])
     res = 384 if (patch, side) == (14, 27) else patch * side  # So400m/14 ignores its last 6 pixels.
-    pool = "map" if "img/MAPHead_0/probe" in shapes else "tok" if "img/cls" in shapes else "gap"
-    vocab_size, max_len = shapes["txt/Embed_0/embedding"][0], shapes["txt/pos_embedding"][1]
+    if "img/MAPHead_0/probe" in shapes:
+        pool = "map"
+    elif "img/cls" in shapes:
+        pool = "tok"
+    else:
+        pool = "gap"
+    vocab_size = shapes["txt/Embed_0/embedding"][0]
+    max_len = shapes["txt/pos_embedding"][1]
     pp = f"decode|resize({res})|value_range(-1,1)"
     if vocab_size in _TOKENIZERS:
         tokenizer, pad = _TOKENIZERS[vocab_size]

@@ -1,4 +1,4 @@
-"""The names and layouts that diffusers gives the arrays of a U-Net and a VAE."""
+"""The names and shapes that diffusers gives the arrays of a U-Net and a VAE."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,9 @@ def links(arrays: Mapping[str, Any], prefix: str = "") -> Iterator[Link]:
     """Links the flat parameters of a U-Net, or of the VAE half whose names start with `prefix`."""
     for name, x in arrays.items():
         module, _, leaf = name.rpartition("/")
-        theirs = ("" if module.endswith("quant_conv") else prefix) + module.replace("/", ".")
+        theirs = module.replace("/", ".")
+        if not module.endswith("quant_conv"):  # There it is outside both halves.
+            theirs = prefix + theirs
         theirs += ".bias" if leaf == "bias" else ".weight"
         if leaf != "kernel":
             yield Link(name, theirs)

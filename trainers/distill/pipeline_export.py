@@ -1,7 +1,7 @@
 """Writes a distilled model as a folder that diffusers loads."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +29,10 @@ from .links import links, vae_links
 
 def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
     """Writes the EMA student in float32, with the text encoder, tokenizer, scheduler and VAE."""
-    model, networks = plain(config.model), Diffusion(config.model, Compute())
-    unet, (height, width, channels) = networks.student, networks.latent_shape
-
-    def part(name: str, settings: dict[str, Any], stem: str, pairs: Any, tree: trees.Tree) -> None:
-        (folder / name).mkdir()
-        write_json(folder / name / "config.json", settings)
-        arrays = {k: np.asarray(x, np.float32) for k, x in trees.flatten(tree).items()}
-        write_tensors(folder / name / f"{stem}.safetensors", names.write(pairs, arrays))
+    model = plain(config.model)
+    networks = Diffusion(config.model, Compute())
+    unet = networks.student
+    height, width, channels = networks.latent_shape
 
     sizes = zip(model_keys.SIZE_KEYS, model_keys.sizes(config.model, "text"), strict=True)
     text = model["text"] | dict(sizes)
@@ -46,7 +42,7 @@ def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
     settings |= hf_towers.tower_config(text, hf_towers.TEXT_KEYS, clip=True)
     settings |= dict(model_type="clip_text_model", architectures=["CLIPTextModel"])
     text_links = hf_towers.text_links(text, "", "text_model.")
-    part("text_encoder", settings, "model", text_links, variables.frozen["text"])
+    _write_network(folder / "text_encoder", settings, "model", text_links, variables.frozen["text"])
 
     settings = _theirs(model["unet"] | dict(widths=unet.stages), pipelines.UNET_KEYS)
     settings |= pipelines.blocks(unet) | dict(
@@ -57,7 +53,7 @@ def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
         sample_size=height if height == width else [height, width],
     )
     ema = variables.state["ema"]
-    part("unet", settings, pipelines.STEM, links(trees.flatten(ema)), ema)
+    _write_network(folder / "unet", settings, pipelines.STEM, links(trees.flatten(ema)), ema)
 
     (folder / "scheduler").mkdir()
     settings = _theirs(model["noise"], pipelines.NOISE_KEYS) | dict(
@@ -74,14 +70,15 @@ def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
             "A model without a VAE makes no StableDiffusionPipeline. Load its parts by subfolder."
         )
         return
-    stages, vae = len(model["vae"]["widths"]), variables.frozen["vae"]
+    stages = len(model["vae"]["widths"])
+    vae = variables.frozen["vae"]
     settings = _theirs(model["vae"], pipelines.VAE_KEYS) | dict(
         _class_name="AutoencoderKL",
         down_block_types=["DownEncoderBlock2D"] * stages,
         up_block_types=["UpDecoderBlock2D"] * stages,
         sample_size=max(networks.resolution),
     )
-    part("vae", settings, pipelines.STEM, vae_links(vae), vae)
+    _write_network(folder / "vae", settings, pipelines.STEM, vae_links(vae), vae)
     tokenizer = Repo(str(folder / "tokenizer")).json("tokenizer_config.json")["tokenizer_class"]
     index = dict(
         _class_name="StableDiffusionPipeline",
@@ -95,6 +92,19 @@ def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
         vae=["diffusers", "AutoencoderKL"],
     )
     write_json(folder / "model_index.json", index)
+
+
+def _write_network(
+    folder: Path,
+    settings: dict[str, Any],
+    stem: str,
+    linked: Iterable[names.Link],
+    params: trees.Tree,
+) -> None:
+    folder.mkdir()
+    write_json(folder / "config.json", settings)
+    arrays = {name: np.asarray(x, np.float32) for name, x in trees.flatten(params).items()}
+    write_tensors(folder / f"{stem}.safetensors", names.write(linked, arrays))
 
 
 def _theirs(values: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:

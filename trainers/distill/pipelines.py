@@ -73,7 +73,8 @@ _OLD_ATTENTION = dict(query="to_q", key="to_k", value="to_v", proj_attn="to_out.
 
 def blocks(unet: UNet) -> dict[str, Any]:
     """Returns the keys with which diffusers says what blocks a U-Net has."""
-    kinds = (["CrossAttn"] * (len(unet.widths) - 1) + [""])[: len(unet.stages)]
+    innermost = len(unet.widths) - 1  # It has no attention.
+    kinds = ["CrossAttn" if level < innermost else "" for level in range(len(unet.stages))]
     return dict(
         down_block_types=[f"{kind}DownBlock2D" for kind in kinds],
         up_block_types=[f"{kind}UpBlock2D" for kind in kinds[::-1]],
@@ -88,7 +89,19 @@ def _size(unet: Mapping[str, Any]) -> str:
         return "full"
     if unet.get("mid_block_type", "default") is not None:
         return "base"
-    return "small" if "DownBlock2D" in (unet.get("down_block_types") or ["DownBlock2D"]) else "tiny"
+    down_blocks = unet.get("down_block_types")
+    return "tiny" if down_blocks and "DownBlock2D" not in down_blocks else "small"
+
+
+def _ours(config: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
+    return {ours: config.get(theirs, default) for ours, (theirs, default) in keys.items()}
+
+
+def _require(config: Mapping[str, Any], wanted: Mapping[str, Any], source: str) -> None:
+    """Refuses a config that gives one of these keys another value."""
+    for key, value in wanted.items():
+        if config.get(key, value) != value:
+            raise UserError(f"{source} has {key}={config[key]!r}, not {value!r}. {_SUPPORTED}")
 
 
 def describe(source: str) -> dict[str, Any]:
@@ -96,23 +109,22 @@ def describe(source: str) -> dict[str, Any]:
     repo = Repo(source)
     if not repo.find("model_index.json"):
         raise UserError(f"{source} has no model_index.json, so it is no pipeline. {_SUPPORTED}")
-    if (name := repo.json("model_index.json").get("_class_name")) != "StableDiffusionPipeline":
-        raise UserError(f"{source} is a {name}. {_SUPPORTED}")
-    unet, vae = (repo / "unet").json(), (repo / "vae").json()
+    pipeline = repo.json("model_index.json").get("_class_name")
+    if pipeline != "StableDiffusionPipeline":
+        raise UserError(f"{source} is a {pipeline}. {_SUPPORTED}")
+    unet = (repo / "unet").json()
+    vae = (repo / "vae").json()
     noise = (repo / "scheduler").json("scheduler_config.json")
-    model = {
-        name: {ours: config.get(*theirs) for ours, theirs in keys.items()}
-        for name, config, keys in (
-            ("unet", unet, UNET_KEYS),
-            ("vae", vae, VAE_KEYS),
-            ("noise", noise, NOISE_KEYS),
-        )
-    }
+    model = dict(
+        unet=_ours(unet, UNET_KEYS), vae=_ours(vae, VAE_KEYS), noise=_ours(noise, NOISE_KEYS)
+    )
     if not all(isinstance(model[name]["widths"], list | tuple) for name in ("unet", "vae")):
         raise UserError(f"{source} has no list of block_out_channels. {_SUPPORTED}")
-    size, heads = _size(unet), np.ravel(model["unet"]["num_heads"]).tolist()
+    size = _size(unet)
+    heads = np.ravel(model["unet"]["num_heads"]).tolist()  # One number, or one for each stage.
     widths = tuple(model["unet"]["widths"])
-    widths += widths[-1:] if size == "tiny" else ()  # The stage that it lacks.
+    if size == "tiny":
+        widths += widths[-1:]  # The stage that it lacks.
     model["unet"].update(widths=widths, num_heads=heads[0])
     model["vae"]["widths"] = tuple(model["vae"]["widths"])
     fixed = _UNET_FIXED | blocks(UNet(widths, heads[0], model["unet"]["groups"], Compute(), size))
@@ -120,24 +132,23 @@ def describe(source: str) -> dict[str, Any]:
     if len(set(heads)) > 1:
         fixed["attention_head_dim"] = heads[0]
     noise.setdefault("beta_schedule", "linear")
-    for config, wanted in (unet, fixed), (vae, _VAE_FIXED), (noise, _NOISE_FIXED):
-        for key, value in wanted.items():
-            if config.get(key, value) != value:
-                raise UserError(f"{source} has {key}={config[key]!r}, not {value!r}. {_SUPPORTED}")
-    sides = np.multiply(unet.get("sample_size") or 64, 2 ** (len(model["vae"]["widths"]) - 1))
+    _require(unet, fixed, source)
+    _require(vae, _VAE_FIXED, source)
+    _require(noise, _NOISE_FIXED, source)
+    shrink = 2 ** (len(model["vae"]["widths"]) - 1)
+    sides = np.multiply(unet.get("sample_size") or 64, shrink)
     text = hf_towers.tower_keys("clip", "text", (repo / "text_encoder").json())
     return model | dict(teacher=size, text=text, image=dict(res=sides.tolist()))
 
 
-def load(model: ConfigDict, variables: Variables, init: Any) -> Variables:
+def load(model: ConfigDict, variables: Variables, init: object) -> Variables:
     """Takes the teacher and the frozen networks from a pipeline, or from a run's EMA.
 
     The student starts from the teacher's weights, unless `init` is `dict(teacher=, student=)`.
     """
     parts = init if isinstance(init, Mapping) else {"teacher": init}
-    if parts.keys() - {"student"} != {"teacher"} or not all(
-        isinstance(x, str) and kind(x) != "npz" for x in parts.values()
-    ):
+    has_roles = set(parts) in ({"teacher"}, {"teacher", "student"})
+    if not has_roles or not all(isinstance(x, str) and kind(x) != "npz" for x in parts.values()):
         raise UserError(
             "model_init here is a diffusers pipeline, a workdir, or dict(teacher=..., "
             f"student=...) of those, not {init!r}."
@@ -161,12 +172,13 @@ def _read(model: ConfigDict, parts: Mapping[str, str], role: str, like: trees.Tr
     else:
         _check_keys(model, describe(source), source, role)
         arrays = _read_pipeline(Repo(source), like)
-    wanted = {name: x for name, x in arrays.items() if name.partition("/")[0] in like}
-    return names.fill(like, wanted if role == "student" else arrays, source)
+    if role == "student":  # A run also holds frozen networks, which come from the teacher.
+        arrays = {name: x for name, x in arrays.items() if name.partition("/")[0] in like}
+    return names.fill(like, arrays, source)
 
 
 def _check_keys(model: ConfigDict, theirs: Mapping[str, Any], source: str, role: str) -> None:
-    """Shapes alone would not show other heads, groups, scales or noise."""
+    """Refuses a source with other `model` keys. Shapes would not show heads, scales or noise."""
 
     def settings(model: Mapping[str, Any]) -> dict[str, Any]:
         sizes = model_keys.sizes(ConfigDict({"text": {"variant": "", **model["text"]}}), "text")
@@ -175,7 +187,8 @@ def _check_keys(model: ConfigDict, theirs: Mapping[str, Any], source: str, role:
 
     ours = settings(plain(model)) | {"teacher": model.teacher, "student": student_size(model)}
     found = settings(theirs) | {role: theirs["teacher"]}
-    if wrong := {key: x for key, x in found.items() if x != ours[key]}:
+    wrong = {key: x for key, x in found.items() if x != ours[key]}
+    if wrong:
         raise UserError(
             f"{source} has other sizes than the config. configs/distill_sd14.py:{role}=PIPELINE "
             "takes a pipeline's own, or set:"
@@ -184,7 +197,8 @@ def _check_keys(model: ConfigDict, theirs: Mapping[str, Any], source: str, role:
 
 
 def _read_run(model: ConfigDict, source: str, role: str) -> names.Arrays:
-    if "unet" not in (theirs := run_config(source).get("model", {})):
+    theirs = run_config(source).get("model", {})
+    if "unet" not in theirs:
         raise UserError(f"{source} is no {role}. Give a run that trained a U-Net.")
     theirs = {"teacher": "full"} | theirs
     _check_keys(model, theirs | {"teacher": student_size(ConfigDict(theirs))}, source, role)
@@ -200,10 +214,10 @@ def _read_pipeline(repo: Repo, like: trees.Tree) -> names.Arrays:
     vae = names.read(vae_links(like["vae"]), tensors)
     encoder = repo / "text_encoder"
     text_links = hf_towers.text_links(hf_towers.tower_keys("clip", "text", encoder.json()), "", "")
-    tensors = {name.removeprefix("text_model."): x for name, x in encoder.tensors().items()}
+    tensors = names.trimmed(encoder.tensors(), ["text_model."])
     return trees.flatten(dict(teacher=unet, vae=vae, text=names.read(text_links, tensors)))
 
 
 def _modern(name: str) -> str:
-    """The released VAE's attention has older names."""
+    """Returns today's name of a VAE's array. The released VAE's attention has older ones."""
     return re.sub(r"(?<=attentions\.0\.)\w+", lambda old: _OLD_ATTENTION.get(old[0], old[0]), name)

@@ -12,35 +12,36 @@ from jaxmem.errors import UserError
 from jaxmem.trainer import Variables
 from jaxmem.weights import (
     Repo,
+    hf_towers,
     image_pp,
-    image_processor,
     inference_pp,
     kind,
     names,
     read_run,
     write_json,
+    write_processor,
     write_tensors,
 )
-from jaxmem.weights.hf_towers import IMAGE_KEYS, vit_links
 
-_DEFAULTS = (768, 12, 3072, 12, 224, 16)  # Of a config.json, in the order of the keys.
+_UNUSED = ("pooler.", "classifier.", "embeddings.mask_token")
 
 
-def _links(depth: int, heads: int) -> list[names.Link]:
+def _links(keys: dict[str, Any]) -> list[names.Link]:
     positions = "embeddings.position_embeddings"
     return [
         names.Link("positions", positions, lambda x: x[0], lambda x: x[None]),
-        *vit_links(dict(depth=depth, num_heads=heads), "encoder/"),
+        *hf_towers.vit_links(keys, "encoder/"),
     ]
 
 
 def _image_keys(repo: Repo) -> dict[str, Any]:
+    """Returns `model.image`, from a config.json."""
     config = repo.json()
-    if (config.get("model_type"), config.get("hidden_act", "gelu")) != ("ijepa", "gelu"):
+    if config.get("model_type") != "ijepa" or config.get("hidden_act", "gelu") != "gelu":
         raise UserError(f"{repo.source} is not a model of type ijepa with hidden_act gelu.")
-    pairs = zip(IMAGE_KEYS.items(), _DEFAULTS, strict=True)
-    keys = {ours: config.get(theirs, default) for (ours, theirs), default in pairs}
-    return keys | {"epsilon": config.get("layer_norm_eps", 1e-12)}
+    keys = hf_towers.vit_keys(config)
+    del keys["activation"]  # There is only one, so it is no key.
+    return keys
 
 
 def describe(source: str) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def describe(source: str) -> dict[str, Any]:
     )
 
 
-def load(model: ConfigDict, variables: Variables, source: Any) -> Variables:
+def load(model: ConfigDict, variables: Variables, source: object) -> Variables:
     """Starts both encoders from a Hugging Face model, or everything from a run or its .npz."""
     if not isinstance(source, str):
         raise UserError(f"model_init of I-JEPA is one name, not {source!r}.")
@@ -69,10 +70,7 @@ def load(model: ConfigDict, variables: Variables, source: Any) -> Variables:
             keys["epsilon"],
             model.image.epsilon,
         )
-    tensors = {name.removeprefix("ijepa."): x for name, x in repo.tensors().items()}
-    unused = "pooler.", "classifier.", "embeddings.mask_token"
-    tensors = {name: x for name, x in tensors.items() if not name.startswith(unused)}
-    arrays = names.read(_links(keys["depth"], keys["num_heads"]), tensors)
+    arrays = names.read(_links(keys), names.trimmed(repo.tensors(), ["ijepa."], _UNUSED))
     found = names.fill(_target_encoder(variables), arrays, source)
     return Variables(
         variables.params | {"encoder": found["encoder"]},
@@ -91,16 +89,10 @@ def _target_encoder(variables: Variables) -> trees.Tree:
 def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
     """Writes the EMA encoder, its config and its image processor."""
     model = config.model
-    sizes, res = model_keys.sizes(model, "image"), model_keys.resolution(model)
-    sides = [h if h == w else [h, w] for h, w in (res, model_keys.patch_size(model))]
-    settings: dict[str, Any] = dict(zip(IMAGE_KEYS.values(), (*sizes, *sides), strict=True))
-    settings |= dict(model_type="ijepa", architectures=["IJepaModel"], hidden_act="gelu")
-    write_json(folder / "config.json", settings | dict(layer_norm_eps=model.image.epsilon))
-
-    processor = image_processor(inference_pp(plain(config)), res)
-    crop = "CLIP" if processor["do_center_crop"] else "ViT"
-    processor["image_processor_type"] = f"{crop}ImageProcessor"
-    write_json(folder / "preprocessor_config.json", processor)
-
+    keys = hf_towers.image_sizes(model) | dict(activation="gelu", epsilon=model.image.epsilon)
+    settings = hf_towers.tower_config(keys, hf_towers.IMAGE_KEYS, clip=False)
+    settings |= dict(model_type="ijepa", architectures=["IJepaModel"])
+    write_json(folder / "config.json", settings)
+    write_processor(inference_pp(plain(config)), model_keys.resolution(model), folder)
     arrays = trees.flatten(_target_encoder(variables))
-    write_tensors(folder / "model.safetensors", names.write(_links(sizes[1], sizes[3]), arrays))
+    write_tensors(folder / "model.safetensors", names.write(_links(keys), arrays))

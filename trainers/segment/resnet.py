@@ -1,7 +1,6 @@
 """The segmentation backbone, from `transformers`' ResNetModel."""
 
 import re
-from typing import Any
 
 from jaxmem import trees
 from jaxmem.errors import UserError
@@ -20,8 +19,9 @@ _FIXED = dict(
 def _links(params: trees.Tree) -> list[names.Link]:
     links = []
     for name in trees.flatten(params):
-        if (ours := name.removesuffix("/conv/kernel")) == name:
+        if not name.endswith("/conv/kernel"):
             continue
+        ours = name.removesuffix("/conv/kernel")
         theirs = re.sub(r"stage(\d+)/block(\d+)/", r"encoder.stages.\1.layers.\2.", ours)
         theirs = re.sub(r"layer(\d)", r"layer.\1", theirs).replace("stem", "embedder.embedder")
         links += names.conv(f"params/{ours}/conv", f"{theirs}.convolution", bias=False)
@@ -33,7 +33,7 @@ def _links(params: trees.Tree) -> list[names.Link]:
     return links
 
 
-def load(variables: Variables, source: Any) -> Variables:
+def load(variables: Variables, source: object) -> Variables:
     """Starts the backbone from a Hugging Face model, or everything from a run or its .npz."""
     if not isinstance(source, str):
         raise UserError(f"model_init of segmentation is one name, not {source!r}.")
@@ -47,8 +47,7 @@ def load(variables: Variables, source: Any) -> Variables:
                 f"{source} has {key}={config[key]!r}, not {value!r}. The backbone is a ResNet of "
                 "bottleneck blocks, such as microsoft/resnet-50."
             )
-    tensors = {k.removeprefix("resnet."): x for k, x in repo.tensors().items()}
-    tensors = {k: x for k, x in tensors.items() if not k.startswith("classifier.")}
+    tensors = names.trimmed(repo.tensors(), ["resnet."], unused=["classifier."])
     like = dict(params=variables.params["backbone"], state=variables.state["backbone"])
     found = names.fill(like, names.read(_links(like["params"]), tensors), source)
     return variables._replace(
