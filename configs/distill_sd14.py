@@ -31,7 +31,8 @@ def get_config(arg: str | None = None) -> ConfigDict:
     if "/" in args.student:
         config.model.student = describe(args.student)["model"]["teacher"]
         config.model_init = dict(teacher=args.teacher, student=args.student)
-    res = config.model.image.res = args.res or config.model.image.res or 512
+    res = args.res or config.model.image.res or 512
+    config.model.image.res = res
 
     # References, so that the preprocessing follows overrides of model_init and of a square size.
     sides = config.model.image.get_ref("res").to_str()

@@ -43,7 +43,7 @@ def get_config(arg: str | None = None) -> ConfigDict:
         elif config.model.pool_type == "map":
             config.model.pool_type = "gap"
 
-    image = split_pp(released["input"]["pp"], args.res)[0]
+    image, _ = split_pp(released["input"]["pp"], args.res)
     config.input.pp = f'{image}|keep("image","label")'
     if args.multilabel:
         onehot = f'onehot({args.multilabel},key="label",key_result="labels")'

@@ -1,6 +1,7 @@
 """The classes of a run: how many there are, what they are called, and how a batch gives them."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -13,7 +14,7 @@ from jaxmem.evaluators import match_classes
 _PROBES = 100
 
 
-def count(config: Any) -> int:
+def count(config: ConfigDict | Mapping[str, Any]) -> int:
     """Returns the number of classes. A plan that has neither that nor data assumes ImageNet's."""
     return config.get("num_classes") or len(config.get("class_names", ())) or 1000
 
@@ -30,7 +31,8 @@ def uses_own_label(pp: str) -> bool:
 
 def from_data(config: ConfigDict, source: Source | None) -> dict[str, Any]:
     """Returns `num_classes` and `class_names` as the data has them, where the config is silent."""
-    total, data = config.num_classes or len(config.class_names), config.input.data
+    total = config.num_classes or len(config.class_names)
+    data = config.input.data
     is_training = source is not None
     if source is None:
         if total or not (data.name or data.path):
@@ -45,7 +47,8 @@ def from_data(config: ConfigDict, source: Source | None) -> dict[str, Any]:
             "A blank one counts as -1."
         )
     found = len(names) or max(numbers, default=-1) + 1
-    if not (total := total or found):
+    total = total or found
+    if not total:
         raise UserError(
             "The data does not say what its classes are. Give a folder with a subfolder for each "
             "class, or a table with a label column, or set num_classes."
@@ -69,7 +72,7 @@ def from_data(config: ConfigDict, source: Source | None) -> dict[str, Any]:
 
 
 def _refuse_lists(source: Source, total: int) -> None:
-    """Where one example has a list of labels, all have. So the first good one tells."""
+    """Refuses data whose labels are lists. If one is, all are, so the first good example tells."""
     for index in range(min(len(source), _PROBES)):
         try:
             label = source[index].get("label")

@@ -19,6 +19,7 @@ from jaxmem.evaluators import (
     register_evaluator,
     to_host,
 )
+from jaxmem.trainer import Batch
 
 from . import classes
 from .objectives import LOSSES
@@ -47,15 +48,17 @@ def build(
     name: str, options: ClassificationOptions, config: Mapping[str, Any], mesh: Mesh
 ) -> Evaluator:
     """Returns the evaluator. An example without labels does not count. Of several, any is right."""
-    source, count = open_labelled(options.data, options.pp, config), classes.count(config)
-    pipeline, size = parse_pp(options.pp), options.pass_size(config, mesh)
+    source = open_labelled(options.data, options.pp, config)
+    count = classes.count(config)
+    pipeline = parse_pp(options.pp)
+    size = options.pass_size(config, mesh)
     key = options.label_key or classes.label_key(options.pp)
     images = Feed(source, pipeline, ["image"], size, mesh)
     labels = Feed(source, pipeline.only(key), [key], size, mesh)
     loss_name = options.loss_name or str(config.get("loss"))
     loss = jax.jit(LOSSES.get(loss_name, LOSSES["softmax_xent"]))
 
-    def rows(batch: Any, number: int) -> np.ndarray:
+    def rows(batch: Batch, number: int) -> np.ndarray:
         """Returns a row for each label of a batch, and none for its padding."""
         given = to_host(batch[key], mesh)[: labels.count - number * labels.batch_size]
         if given.ndim == 1 and np.isin(given, range(count)).all():
@@ -69,7 +72,8 @@ def build(
         return given
 
     # Reading them all now also shows a wrong label before the first step.
-    if not sum(rows(batch, number).any() for number, batch in enumerate(labels)):
+    has_label = [rows(batch, number).any() for number, batch in enumerate(labels)]
+    if not any(has_label):
         raise UserError("No example has a label. Check the split.")
 
     def evaluate(model: Model) -> dict[str, float]:
@@ -81,7 +85,8 @@ def build(
             right = y[np.arange(len(y)), logits.argmax(axis=1)]
             right = np.where(np.isnan(logits).any(axis=1), 0, right)  # Their argmax is no answer.
             totals += np.stack([right, loss(logits, y), np.ones(len(y))]) @ y.max(axis=1)
+        total_right, total_loss, counted = totals
         prefix = options.prefix or f"{name}/"
-        return {f"{prefix}prec@1": totals[0] / totals[2], f"{prefix}loss": totals[1] / totals[2]}
+        return {f"{prefix}prec@1": total_right / counted, f"{prefix}loss": total_loss / counted}
 
     return evaluate

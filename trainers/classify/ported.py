@@ -1,4 +1,4 @@
-"""Reads big_vision's ViT configs, in today's layout and in that of 2022."""
+"""Reads big_vision's ViT configs, with today's keys and with those of 2022."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -31,11 +31,13 @@ def translate(config: dict[str, Any]) -> Iterator[str]:
                 for parent in parents:
                     section = section.setdefault(parent, {})
                 section[leaf] = config.pop(old)
-        if isinstance(model := config.get("model"), dict) and "variant" not in model:
+        model = config.get("model")
+        if isinstance(model, dict) and "variant" not in model:
             model.setdefault("mlp_dim", 4 * model.get("width", 768))
         if config.pop("fewshot", None):  # big_vision reads only evals.fewshot, too.
             yield "fewshot"
-    if isinstance(mixup := config.get("mixup"), dict) and not mixup.get("fold_in"):
+    mixup = config.get("mixup")
+    if isinstance(mixup, dict) and not mixup.get("fold_in"):
         mixup.pop("fold_in", None)
     data_dir = trees.flatten(config).get("input/data/data_dir")
     for name, entry in _evaluators(config):
@@ -60,7 +62,8 @@ def unsupported(config: dict[str, Any]) -> Iterator[str]:
         except UserError as error:
             yield f"input.pp: {error}"
     for name, entry in _evaluators(config):
-        if isinstance(data := entry.get("data"), dict):  # It may take the rest from input.data.
+        data = entry.get("data")
+        if isinstance(data, dict):  # It may take the rest from input.data.
             entry = entry | {"data": config["input"]["data"] | data}
         try:
             check_evaluator(name, entry)

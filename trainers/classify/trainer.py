@@ -1,6 +1,7 @@
 """ViT classification, with big_vision's keys, losses and mixup."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -39,14 +40,18 @@ check_big_vision = ported.unsupported
 
 
 def build(config: ConfigDict) -> Trainer:
-    model, count = vit.model_of(config), classes.count(config)
+    model = vit.model_of(config)
+    count = classes.count(config)
     if len(config.class_names) not in (0, count):
         raise UserError(f"class_names has {len(config.class_names)} names for {count} classes.")
-    network, label = vit.classifier(config, model, count), classes.label_key(config.input.pp)
-    example = {
-        "image": jax.ShapeDtypeStruct((*model_keys.resolution(model), 3), jnp.uint8),
-        label: jax.ShapeDtypeStruct(*(((), jnp.int32) if label == "label" else ((count,), "f4"))),
-    }
+    network = vit.classifier(config, model, count)
+    label = classes.label_key(config.input.pp)
+    labels_are_numbers = label == "label"  # Else each is a row, with an entry for each class.
+    example = {"image": jax.ShapeDtypeStruct((*model_keys.resolution(model), 3), jnp.uint8)}
+    if labels_are_numbers:
+        example[label] = jax.ShapeDtypeStruct((), jnp.int32)
+    else:
+        example[label] = jax.ShapeDtypeStruct((count,), jnp.float32)
     if config.mixup.p:
         example["own_share"] = jax.ShapeDtypeStruct((), jnp.float32)
 
@@ -59,34 +64,38 @@ def build(config: ConfigDict) -> Trainer:
         share = np.random.RandomState([seed, step]).beta(config.mixup.p, config.mixup.p)
         return {"own_share": np.full(len(rows), max(share, 1 - share), np.float32)}
 
-    def mixed(read: Any, batch: Batch, ctx: Context) -> jax.Array:
+    def mixed(read: Callable[[Batch], jax.Array], batch: Batch, ctx: Context) -> jax.Array:
         """Blends each example with the one before it in the global batch."""
         if ctx.previous is None:
             return read(batch)
-        x, share = read(batch), batch["own_share"][0]
+        x = read(batch)
+        share = batch["own_share"][0]
         return share * x + (1 - share) * jnp.concatenate([read(ctx.previous), x[:-1]])
 
     def targets(batch: Batch) -> jax.Array:
-        return jax.nn.one_hot(batch[label], count) if label == "label" else batch[label]
+        return jax.nn.one_hot(batch[label], count) if labels_are_numbers else batch[label]
 
     def apply(network: vit.Classifier, variables: Variables, batch: Batch, ctx: Context) -> Any:
         image = mixed(lambda some: some["image"], batch, ctx).astype(config.dtype)
         return network.apply({"params": variables.params}, image, keys=ctx.keys, gather=ctx.gather)
 
     def forward(variables: Variables, batch: Batch, ctx: Context) -> jax.Array:
-        return apply(network, variables, batch, ctx)[0]
+        logits, _ = apply(network, variables, batch, ctx)
+        return logits
 
     def features(variables: Variables, batch: Batch, ctx: Context) -> jax.Array:
-        """Needs no head, which released weights may lack."""
-        return apply(network.clone(num_classes=0), variables, batch, ctx)[1]
+        """Returns what the head sees. It needs no head, which released weights may lack."""
+        _, pre_logits = apply(network.clone(num_classes=0), variables, batch, ctx)
+        return pre_logits
 
     def loss(variables: Variables, logits: jax.Array, batch: Batch, ctx: Context) -> Loss:
-        return Loss(
-            Mean(LOSSES[config.loss](logits, mixed(targets, batch, ctx)).sum(), len(logits))
-        )
+        losses = LOSSES[config.loss](logits, mixed(targets, batch, ctx))
+        return Loss(Mean(losses.sum(), len(logits)))
 
     def check_labels(batch: Batch) -> None:
-        if len(wrong := batch[label][(batch[label] < 0) | (batch[label] >= count)]):
+        labels = batch[label]
+        wrong = labels[(labels < 0) | (labels >= count)]
+        if len(wrong):
             raise UserError(
                 f"An example has the label {wrong[0]}, but num_classes={count} takes 0 to "
                 f"{count - 1}. A table's row without a label has -1."
@@ -104,6 +113,6 @@ def build(config: ConfigDict) -> Trainer:
         heads="head/.*",
         load_pretrained=functools.partial(model_init.load, config, model),
         extend_batch=draw_share if config.mixup.p else None,
-        check_batch=check_labels if label == "label" else None,
+        check_batch=check_labels if labels_are_numbers else None,
         predict={"logits": forward, "image": features},
     )

@@ -1,7 +1,5 @@
 """big_vision's ViT classifier, and the `model` keys that describe it."""
 
-import contextlib
-
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
@@ -62,13 +60,22 @@ def model_of(config: ConfigDict) -> ConfigDict:
     """Returns `config.model`. An unset `res` becomes the size that `input.pp` gives any image."""
     model = ConfigDict(config.model.to_dict(), type_safe=False)
     if model.res is None:
-        prepare, rng = parse_pp(config.input.pp).only("image").host, np.random.default_rng(0)
-        files = (encode_png(np.zeros(shape)) for shape in ((600, 640), (660, 620)))
-        with contextlib.suppress(UserError, ValueError):  # It is for other images than these.
-            (model.res,) = {
-                np.shape(prepare({"image": x}, rng)["image"])[:2] or None for x in files
-            }
+        model.res = _fixed_size(config.input.pp)
     return model
+
+
+def _fixed_size(pp: str) -> tuple[int, ...] | None:
+    """Returns the height and width that `pp` gives two blank images, if both get the same."""
+    prepare = parse_pp(pp).only("image").host
+    rng = np.random.default_rng(0)
+    sizes = set()
+    for shape in (600, 640), (660, 620):
+        try:
+            image = prepare({"image": encode_png(np.zeros(shape))}, rng)["image"]
+            sizes.add(np.shape(image)[:2] or None)
+        except (UserError, ValueError):  # It is for other images than these.
+            return None
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def classifier(config: ConfigDict, model: ConfigDict, num_classes: int) -> Classifier:
@@ -83,11 +90,11 @@ def classifier(config: ConfigDict, model: ConfigDict, num_classes: int) -> Class
     )
     if model.posemb == "sincos2d" and (spec.width % 4 or spec.width < 8):
         raise UserError("model.posemb=sincos2d needs a model.width of 8, 12, 16 and so on.")
-    rep_size = spec.width if model.rep_size is True else model.rep_size or None
+    rep_size = spec.width if model.rep_size is True else model.rep_size
     return Classifier(
-        ImageTower(spec, model_keys.patch_size(model), model.pool_type, posemb=model.posemb),
-        checked("model.rep_size", rep_size, size(None, limits.WIDTH)) or 0,
-        num_classes,
-        model.head_zeroinit,
-        config.init_head_bias,
+        tower=ImageTower(spec, model_keys.patch_size(model), model.pool_type, posemb=model.posemb),
+        rep_size=checked("model.rep_size", rep_size, size(None, limits.WIDTH)) if rep_size else 0,
+        num_classes=num_classes,
+        head_zeroinit=model.head_zeroinit,
+        head_bias=config.init_head_bias,
     )

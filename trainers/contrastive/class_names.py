@@ -3,14 +3,13 @@
 import logging
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from jaxmem.errors import UserError, unknown
 
 _SHOWN = 5
 
 
-def read(given: Any) -> list[str] | dict[str, str]:
+def read(given: object) -> list[str] | dict[str, str]:
     """Returns a list, or a dict whose keys are text, as config.json would store them."""
     items = list(given.items()) if isinstance(given, Mapping) else given
     if isinstance(items, list | tuple):
@@ -21,12 +20,14 @@ def read(given: Any) -> list[str] | dict[str, str]:
     raise UserError(f"class_names is a list of strings, or a dict of them, not {given!r:.60}.")
 
 
-def by_label(given: Any, own: list[str]) -> list[str]:
+def by_label(given: object, own: list[str]) -> list[str]:
     """Returns the prompt's name for each label. Any further names are rivals with no examples."""
     names = read(given)
     if isinstance(names, dict):
         return _from_mapping(names, own)
-    return _from_list(names, own) if names and own else names or own
+    if names and own:
+        return _from_list(names, own)
+    return names or own
 
 
 def _key(name: str) -> str:
@@ -34,18 +35,23 @@ def _key(name: str) -> str:
 
 
 def _from_mapping(names: dict[str, str], own: list[str]) -> list[str]:
-    """The keys are all the data's names, or else all labels. Classes left out keep their name."""
+    """Looks each class up by its name in the data, or else by its label.
+
+    A class that `names` leaves out keeps its own name.
+    """
     labels = [str(label) for label in range(len(own) or len(names))]
     if not own and names.keys() != set(labels):
         raise UserError(
             f"The data does not name its classes, so the keys of class_names are 0 to {labels[-1]}."
         )
-    known, keyed = set(map(_key, own)), {_key(key): name for key, name in names.items()}
+    known = set(map(_key, own))
+    keyed = {_key(key): name for key, name in names.items()}
     if own and (keyed.keys() <= known or known <= keyed.keys()):
         return [names.get(name, keyed.get(_key(name), name)) for name in own]
     if names.keys() <= set(labels):
         return [names.get(label, name) for label, name in zip(labels, own or labels, strict=True)]
-    raise unknown("class in class_names:", next(k for k in names if _key(k) not in known), own)
+    stranger = next(key for key in names if _key(key) not in known)
+    raise unknown("class in class_names:", stranger, own)
 
 
 def _from_list(names: list[str], own: list[str]) -> list[str]:

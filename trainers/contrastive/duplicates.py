@@ -17,9 +17,12 @@ from jaxmem.trainer import Batch
 IDS = {name: jax.ShapeDtypeStruct((2,), np.uint32) for name in ("image_id", "caption_id")}
 """64 bits each: with batches of four million, a false match comes once in a million steps."""
 
-_MANY_SHARE, _MANY_PAIRS = 0.005, 20
-"""Many pairs repeat from this share on, as with 200 classes, once there are too many for chance."""
-_ROWS_WATCHED, _PAIRS_WATCHED = 256, 100_000
+_MANY_SHARE = 0.005
+"""The share of repeated pairs that earns a warning. Data with 200 captions has it."""
+_MANY_PAIRS = 20
+"""Fewer repeated pairs than this may be chance."""
+_ROWS_WATCHED = 256
+_PAIRS_WATCHED = 100_000
 
 
 def identify(image_key: str, stored: Example, example: Example) -> Example:
@@ -42,11 +45,12 @@ class Watch:
     """Looks at the first batches, and warns once if many pairs have the same tokens or pixels."""
 
     def __init__(self) -> None:
-        self._pairs = self._repeated = 0
+        self._pairs = 0
+        self._repeated = 0
         self._warned = False
 
     def __call__(self, batch: Batch) -> None:
-        if self._warned or self._pairs > _PAIRS_WATCHED or jax.process_index():
+        if self._warned or self._pairs > _PAIRS_WATCHED or jax.process_index() != 0:
             return
         texts, images = (
             [hash(row.tobytes()) for row in batch[key][:_ROWS_WATCHED]]

@@ -20,7 +20,8 @@ def translate(config: dict[str, Any]) -> None:
     towers = _section(model, "image"), _section(model, "text")
     for scope in config, model, *towers:
         for key, only in _ONLY_VALUE.items():
-            if (value := scope.pop(key, None)) not in (only, None):
+            value = scope.pop(key, None)
+            if value not in (only, None):
                 raise UserError(
                     f"{key}={value!r} has no equivalent. Use {only!r}, "
                     "or set trainer to your own file."

@@ -42,7 +42,8 @@ class _Pairing(NamedTuple):
 @register_evaluator("proj.image_text.retrieval", options=TextOptions, needs=["image", "text"])
 def build(name: str, options: TextOptions, config: Mapping[str, Any], mesh: Mesh) -> Evaluator:
     """Returns the evaluator of recall at 1, 5 and 10."""
-    pipeline, batch_size = parse_pp(options.pp), options.pass_size(config, mesh)
+    pipeline = parse_pp(options.pp)
+    batch_size = options.pass_size(config, mesh)
     examples = Feed(open_source(options.data), pipeline, ["image"], batch_size, mesh)
     _, tokenize = options.text_pipeline(config)
     pairing = _pair_up(examples, pipeline.origin("image") or "image", tokenize)
@@ -50,7 +51,9 @@ def build(name: str, options: TextOptions, config: Mapping[str, Any], mesh: Mesh
         logging.getLogger("jaxmem").warning(
             "evals.%s has few candidates: %d distinct images and %d distinct captions. Any model "
             "has a recall@k of 1 among k candidates or fewer. Give it more data.",
-            *(name, len(pairing.images), len(pairing.captions)),
+            name,
+            len(pairing.images),
+            len(pairing.captions),
         )
     images = examples.take(pairing.images)
     captions = Texts(name, pairing.captions, batch_size, mesh)
@@ -58,10 +61,12 @@ def build(name: str, options: TextOptions, config: Mapping[str, Any], mesh: Mesh
     prefix = options.metric_prefix("z/retr/", name)
 
     def evaluate(model: Model) -> dict[str, float]:
-        zimg, ztxt = images.embed(model, "image"), captions.embed(model)
+        zimg = images.embed(model, "image")
+        ztxt = captions.embed(model)
+        _, caption_of_pair = pairs.T
         ranks = {
             "img2txt": match_ranks(zimg, ztxt, pairs),
-            "txt2img": match_ranks(ztxt, zimg, pairs[:, ::-1])[pairs[:, 1]],
+            "txt2img": match_ranks(ztxt, zimg, pairs[:, ::-1])[caption_of_pair],
         }
         return {
             f"{prefix}{direction}_recall@{k}": float(np.mean(ranks[direction] < k))
@@ -95,7 +100,7 @@ def _pair_up(examples: Feed, image_key: str, tokenize: Pipeline) -> _Pairing:
 
 
 def _digest(example: Example, key: str) -> bytes | None:
-    """Identifies the stored image, unless it is an op that makes one."""
+    """Returns a hash of the stored image, or None if there is none because an op makes it."""
     image = trees.flatten(example).get(key)
     if isinstance(image, np.ndarray):
         image = image.tobytes()

@@ -29,6 +29,7 @@ class TextOptions(Options):
         """Returns the raw entry that holds the text, and the pipeline that tokenizes it."""
         for spec in (self.pp_txt, self.pp, config.get("input", {}).get("pp", "")):
             pipeline = parse_pp(spec)
-            if origin := pipeline.origin("labels"):
+            origin = pipeline.origin("labels")
+            if origin:
                 return origin, pipeline.only("labels")
         raise UserError('Nothing makes "labels" from a text. Set pp_txt to "tokenize(...)".')

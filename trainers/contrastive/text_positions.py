@@ -16,8 +16,9 @@ _PIPELINE_LENGTHS = {"siglip": 64, "clip": 77}
 def for_pipeline(
     trained: Float[np.ndarray, "1 max_len width"], form: str, init: model_init.Init
 ) -> Float[np.ndarray, "1 new_length width"]:
-    """Returns the run's positions and then further ones, which no text of its own length meets."""
-    max_len, length = trained.shape[1], _PIPELINE_LENGTHS[form]
+    """Returns the run's positions, followed by more for texts that are longer than the run's."""
+    max_len = trained.shape[1]
+    length = _PIPELINE_LENGTHS[form]
     table = trained
     if max_len < length:
         earlier = model_init.starting_text_positions(init)

@@ -31,13 +31,18 @@ class Texts:
         examples = [{"labels": row} for row in distinct]
         self._feed = Feed(examples, parse_pp(""), ["labels"], batch_size, mesh)
 
-        twins = [(texts[firsts[place]][0], texts[i][0]) for i, place in enumerate(self._places)]
+        words = [text for text, _ in texts]
+        twins = [(words[firsts[place]], words[i]) for i, place in enumerate(self._places)]
         confused = [(first, text) for first, text in twins if wording(first) != wording(text)]
         if confused:
             logging.getLogger("jaxmem").warning(
                 "evals.%s: %d of %d texts have the same tokens as another, as when they are cut to "
                 "max_len=%d. They tie, and the first wins. Two of them are %.200r and %.200r.",
-                *(name, len(confused), len(texts), tokens.shape[-1], *confused[0]),
+                name,
+                len(confused),
+                len(texts),
+                tokens.shape[-1],
+                *confused[0],
             )
 
     def embed(self, model: Model) -> np.ndarray:

@@ -36,10 +36,12 @@ translate_big_vision = ported.translate
 
 
 def build(config: ConfigDict) -> Trainer:
-    model, sigmoid = config.model, config.loss.kind == "sigmoid"
+    model = config.model
+    sigmoid = config.loss.kind == "sigmoid"
     image_tower, text_tower = two_towers.towers(model, model_keys.compute(config))
     ids = duplicates.IDS if config.loss.duplicates == "ignore" else {}
-    stored_image, watch = parse_pp(config.input.pp).origin("image") or "image", duplicates.Watch()
+    stored_image = parse_pp(config.input.pp).origin("image") or "image"
+    watch = duplicates.Watch()
     example = {
         "image": jax.ShapeDtypeStruct((*model_keys.resolution(model), 3), jnp.uint8),
         "labels": jax.ShapeDtypeStruct((model.text.max_len,), jnp.int32),
@@ -60,7 +62,8 @@ def build(config: ConfigDict) -> Trainer:
         return Variables(params, state={}, frozen={})
 
     def embed_image(variables: Variables, batch: Batch, ctx: Context) -> jax.Array:
-        params, image = {"params": variables.params["img"]}, batch["image"].astype(config.dtype)
+        params = {"params": variables.params["img"]}
+        image = batch["image"].astype(config.dtype)
         z = image_tower.apply(params, image, keys=fold(ctx.keys, 0), gather=ctx.gather)
         return l2_normalize(jnp.asarray(z))
 
@@ -70,7 +73,8 @@ def build(config: ConfigDict) -> Trainer:
         return l2_normalize(jnp.asarray(z))
 
     def forward(variables: Variables, batch: Batch, ctx: Context) -> tuple[jax.Array, jax.Array]:
-        zimg, ztxt = embed_image(variables, batch, ctx), embed_text(variables, batch, ctx)
+        zimg = embed_image(variables, batch, ctx)
+        ztxt = embed_text(variables, batch, ctx)
         # In float16, the gradients of most negative pairs would round to zero.
         dtype = "float32" if config.dtype == "float16" else config.dtype
         return zimg.astype(dtype), ztxt.astype(dtype)
@@ -81,8 +85,11 @@ def build(config: ConfigDict) -> Trainer:
         scalars = {"temperature": jnp.exp(variables.params["t"][0])}
         if sigmoid:
             scalars["bias"] = variables.params["b"][0]
-        value, stats = (sigmoid_loss if sigmoid else softmax_loss)(
-            *outputs,
+        zimg, ztxt = outputs
+        contrastive_loss = sigmoid_loss if sigmoid else softmax_loss
+        value, stats = contrastive_loss(
+            zimg,
+            ztxt,
             **scalars,
             ids=tuple(batch[name] for name in ids),
             axis_name=ctx.axis_name,

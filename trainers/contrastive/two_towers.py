@@ -47,31 +47,44 @@ def towers(model: ConfigDict, compute: Compute) -> tuple[ImageTower, TextTower]:
             "model.temperature_max limits the multiplier of the cosine, as CLIP's 100 does. "
             f"Give at least 1, not {model.temperature_max}, or 0 for no limit."
         )
+    image_out, text_out = _out_dims(model, image.width, text.width)
+    image_tower = ImageTower(
+        image,
+        patch_size,
+        pool_type=_or_default(model.image.pool_type, "tok" if clip else "map"),
+        out_dim=image_out,
+        clip=clip,
+        patch_dropout=model.image.patch_dropout,
+        posemb_std=model.image.posemb_std,
+    )
+    text_tower = TextTower(
+        text,
+        model.text.vocab_size,
+        pool_type=_or_default(model.text.pool_type, "eot" if clip else "last"),
+        out_dim=text_out,
+        clip=clip,
+        posemb_std=model.text.posemb_std,
+    )
+    return image_tower, text_tower
+
+
+def _out_dims(
+    model: ConfigDict, image_width: int, text_width: int
+) -> tuple[int | None, int | None]:
+    """Returns the width of each tower's projection, or None for a tower without one."""
     # CLIP projects both towers to the text width; SigLIP projects the text to the image width.
-    out = _or_default(model.out_dim, text.width if clip else (None, image.width))
-    out = out if isinstance(out, list | tuple) and len(out) == 2 else (out, out)
+    out = _or_default(model.out_dim, text_width if model.form == "clip" else (None, image_width))
+    if not (isinstance(out, list | tuple) and len(out) == 2):
+        out = out, out
     image_out, text_out = (
         checked("model.out_dim", dim, Number(0, high=limits.WIDTH)) or None for dim in out
     )
-    if (image_out or image.width) != (text_out or text.width):
+    if (image_out or image_width) != (text_out or text_width):
         raise UserError(
-            f"model.out_dim={model.out_dim} gives embeddings of widths {image_out or image.width} "
-            f"and {text_out or text.width}. Make them equal, as with (None, {image.width})."
+            f"model.out_dim={model.out_dim} gives embeddings of widths {image_out or image_width} "
+            f"and {text_out or text_width}. Make them equal, as with (None, {image_width})."
         )
-    image_pool = _or_default(model.image.pool_type, "tok" if clip else "map")
-    text_pool = _or_default(model.text.pool_type, "eot" if clip else "last")
-    return (
-        ImageTower(
-            image,
-            patch_size,
-            image_pool,
-            image_out,
-            clip,
-            model.image.patch_dropout,
-            model.image.posemb_std,
-        ),
-        TextTower(text, model.text.vocab_size, text_pool, text_out, clip, model.text.posemb_std),
-    )
+    return image_out, text_out
 
 
 def _or_default(value: Any, default: Any) -> Any:
@@ -79,7 +92,8 @@ def _or_default(value: Any, default: Any) -> Any:
 
 
 def _transformer(model: ConfigDict, name: str, compute: Compute) -> Transformer:
-    tower, clip = model[name], model.form == "clip"
+    tower = model[name]
+    clip = model.form == "clip"
     return Transformer(
         *model_keys.sizes(model, name),
         activation=_or_default(tower.activation, "gelu" if clip else "gelu_tanh"),

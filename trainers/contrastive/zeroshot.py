@@ -67,7 +67,8 @@ class _BigVisionOptions(ZeroShotOptions):
 )
 def build(name: str, options: ZeroShotOptions, config: Mapping[str, Any], mesh: Mesh) -> Evaluator:
     """Returns the evaluator of top-1 accuracy. Of an image's several labels, any is right."""
-    source, pipeline = open_source(options.data), parse_pp(options.pp)
+    source = open_source(options.data)
+    pipeline = parse_pp(options.pp)
     own_names = list(source.class_names)
     if pipeline.origin("label") not in (None, "label"):
         own_names = []  # They name another entry than the one that pp makes the label from.

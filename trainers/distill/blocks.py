@@ -14,14 +14,14 @@ Map = Float[Array, "batch height across _channels"]
 
 
 def dense(width: int, compute: Compute, name: str, bias: bool = True) -> nn.Dense:
-    """Also serves as a 1×1 convolution."""
-    return nn.Dense(width, bias, compute.dtype, name=name)
+    """Returns a dense layer, which also serves as a 1×1 convolution."""
+    return nn.Dense(width, use_bias=bias, dtype=compute.dtype, name=name)
 
 
 class Conv(nn.Module):
     """A 3×3 convolution whose kernel is [out, height, width, in].
 
-    That is cuDNN's layout. With Flax's, a step holds transposed copies of weights and gradients.
+    That is cuDNN's order. With Flax's, a step holds transposed copies of weights and gradients.
     """
 
     width: int
@@ -35,8 +35,10 @@ class Conv(nn.Module):
         kernel = self.param("kernel", start, (self.width, 3, 3, x.shape[-1]))
         bias = self.param("bias", nn.initializers.zeros, (self.width,))
         x, kernel, bias = (y.astype(self.compute.dtype) for y in (x, kernel, bias))
-        window, layout = ([self.stride] * 2, [self.pad] * 2), ("NHWC", "OHWI", "NHWC")
-        return lax.conv_general_dilated(x, kernel, *window, dimension_numbers=layout) + bias
+        strides = self.stride, self.stride
+        padding = self.pad, self.pad
+        axes = "NHWC", "OHWI", "NHWC"
+        return lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=axes) + bias
 
 
 def doubled(x: jax.Array) -> jax.Array:
@@ -95,12 +97,12 @@ def attention(
 ) -> jax.Array:
     """Attends from every place of the map `x` to `context`. Call it inside a compact method."""
     width = x.shape[-1]
-    q, k, v = (
-        dense(width, compute, f"{prefix}to_{name}", bias)(y).reshape(
-            len(x), -1, heads, width // heads
-        )
-        for name, y in (("q", x), ("k", context), ("v", context))
-    )
+
+    def project(name: str, y: jax.Array) -> jax.Array:
+        y = dense(width, compute, f"{prefix}to_{name}", bias)(y)
+        return y.reshape(len(x), -1, heads, width // heads)
+
+    q, k, v = project("q", x), project("k", context), project("v", context)
     y = attend(q, k, v, implementation=compute.attention).reshape(x.shape)
     return dense(width, compute, f"{prefix}to_out.0")(y)
 
@@ -114,16 +116,20 @@ class CrossAttention(nn.Module):
 
     @nn.compact
     def __call__(self, x: Map, text: Float[Array, "batch tokens text_width"]) -> Map:
-        width, compute, block = x.shape[-1], self.compute, "transformer_blocks.0"
+        width = x.shape[-1]
+        compute = self.compute
+        block = "transformer_blocks.0"
 
         def norm(x: jax.Array, number: int) -> jax.Array:
             return LayerNorm(1e-5, compute.dtype, name=f"{block}.norm{number}")(x)
 
-        x = dense(width, compute, "proj_in")(GroupNorm(self.groups, 1e-6, False, name="norm")(x))
+        x = GroupNorm(self.groups, 1e-6, silu=False, name="norm")(x)
+        x = dense(width, compute, "proj_in")(x)
         y = norm(x, 1)
         x += attention(y, y, self.heads, compute, f"{block}.attn1.")
         x += attention(norm(x, 2), text, self.heads, compute, f"{block}.attn2.")
-        y = recomputed(_geglu)(dense(8 * width, compute, f"{block}.ff.net.0.proj")(norm(x, 3)))
+        y = dense(8 * width, compute, f"{block}.ff.net.0.proj")(norm(x, 3))
+        y = recomputed(_geglu)(y)
         x += dense(width, compute, f"{block}.ff.net.2")(y)
         return dense(width, compute, "proj_out")(x)
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -12,7 +13,16 @@ from ml_collections import ConfigDict
 from jaxmem import model_keys, trees
 from jaxmem.config import Number, checked, choice, limits, size
 from jaxmem.errors import UserError
-from jaxmem.models import ACTIVATIONS, Compute, Gather, TextTower, Transformer, fold, init_at_once
+from jaxmem.models import (
+    ACTIVATIONS,
+    Compute,
+    Gather,
+    Keys,
+    TextTower,
+    Transformer,
+    fold,
+    init_at_once,
+)
 
 from .noise import Schedule
 from .unet import SIZES, UNet
@@ -60,12 +70,13 @@ class Diffusion:
     Without `model.vae.widths` there is no autoencoder, and the latents are the pixels.
 
     Attributes:
-        latent_shape: That of one example.
+        latent_shape: The height, width and channels of one example's latent.
     """
 
     def __init__(self, model: ConfigDict, compute: Compute, vae_chunk: int = 1) -> None:
         unet, vae, text = model.unet, model.vae, model.text
-        widths, vae_widths = _widths(model, "unet"), _widths(model, "vae")
+        widths = _widths(model, "unet")
+        vae_widths = _widths(model, "vae")
         if len(widths) < 2 or widths[0] % 2:
             raise UserError(
                 f"model.unet.widths needs two stages or more, the first even: {widths}."
@@ -79,17 +90,25 @@ class Diffusion:
         self.teacher = UNet(widths, unet.num_heads, unet.groups, compute, model.teacher)
         self.student = self.teacher.clone(size=student_size(model))
         self.schedule = Schedule(**model.noise)
-        text_sizes, epsilon = model_keys.sizes(model, "text"), model_keys.EPSILON["clip"]
-        spec = Transformer(*text_sizes, text.activation, epsilon, compute=compute)
-        self.text = TextTower(spec, text.vocab_size, "none", clip=True)
-        sizes = vae_widths, vae.units, vae.groups, vae.channels, compute
-        self.encoder, self.decoder = VaeEncoder(*sizes), VaeDecoder(*sizes)
-        self.has_vae, self._scale, self._chunk = bool(vae_widths), vae.scale, vae_chunk
-        self._tokens, self._dtype = text.max_len, compute.dtype
+        spec = Transformer(
+            *model_keys.sizes(model, "text"),
+            activation=text.activation,
+            epsilon=model_keys.EPSILON["clip"],
+            compute=compute,
+        )
+        self.text = TextTower(spec, text.vocab_size, pool_type="none", clip=True)
+        self.encoder = VaeEncoder(vae_widths, vae.units, vae.groups, vae.channels, compute)
+        self.decoder = VaeDecoder(vae_widths, vae.units, vae.groups, vae.channels, compute)
+        self.has_vae = bool(vae_widths)
+        self._scale = vae.scale
+        self._chunk = vae_chunk
+        self._tokens = text.max_len
+        self._dtype = compute.dtype
 
         self.resolution = model_keys.resolution(model, 512)
         shrink = 2 ** max(len(vae_widths) - 1, 0)
-        if any(side % (unit := shrink * 2 ** (len(widths) - 1)) for side in self.resolution):
+        unit = shrink * 2 ** (len(widths) - 1)
+        if any(side % unit for side in self.resolution):
             raise UserError(
                 f"This U-Net takes sides that are multiples of {unit}, not "
                 f"model.image.res={model.image.res}. "
@@ -100,18 +119,20 @@ class Diffusion:
 
     def init(self, key: jax.Array) -> trees.Tree:
         """Returns random float32 parameters of `teacher`, `text` and `vae`."""
-        keys, latent = jax.random.split(key, 4), jnp.zeros((1, *self.latent_shape))
-        text, first = self.text.init_with_output(keys[0], jnp.zeros((1, self._tokens), int))
+        text_key, teacher_key, encoder_key, decoder_key = jax.random.split(key, 4)
+        latent = jnp.zeros((1, *self.latent_shape))
+        tokens = jnp.zeros((1, self._tokens), int)
+        text, text_variables = self.text.init_with_output(text_key, tokens)
 
-        def start(module: Any, key: jax.Array, *inputs: jax.Array) -> trees.Tree:
+        def start(module: nn.Module, key: jax.Array, *inputs: jax.Array) -> trees.Tree:
             return init_at_once(module, key, *inputs, variance=1 / 3, out_first=True)["params"]
 
-        teacher = start(self.teacher, keys[1], latent, jnp.zeros(1, int), text)
-        params = {"text": first["params"], "teacher": teacher}
+        teacher = start(self.teacher, teacher_key, latent, jnp.zeros(1, int), text)
+        params = {"text": text_variables["params"], "teacher": teacher}
         if self.has_vae:
             params["vae"] = {
-                "encoder": start(self.encoder, keys[2], jnp.zeros((1, *self.resolution, 3))),
-                "decoder": start(self.decoder, keys[3], latent),
+                "encoder": start(self.encoder, encoder_key, jnp.zeros((1, *self.resolution, 3))),
+                "decoder": start(self.decoder, decoder_key, latent),
             }
         return params
 
@@ -119,7 +140,7 @@ class Diffusion:
         """Returns the text encoder's last hidden states."""
         return jnp.asarray(self.text.apply({"params": frozen["text"]}, tokens, gather=gather))
 
-    def encode(self, frozen: trees.Tree, image: jax.Array, keys: Any) -> jax.Array:
+    def encode(self, frozen: trees.Tree, image: jax.Array, keys: Keys) -> jax.Array:
         """Draws a float32 latent for each image."""
         if not self.has_vae:
             return image.astype(jnp.float32)
@@ -132,23 +153,24 @@ class Diffusion:
             latent = self._in_chunks(self.decoder, frozen["vae"]["decoder"], latent / self._scale)
         return (127.5 * (latent.astype(jnp.float32).clip(-1, 1) + 1)).round().astype(jnp.uint8)
 
-    def _in_chunks(self, half: Any, params: trees.Tree, x: jax.Array) -> Any:
-        """At full resolution the VAE's maps are the largest of all, so few exist at a time."""
+    def _in_chunks(self, half: nn.Module, params: trees.Tree, x: jax.Array) -> Any:
+        """Applies a half of the VAE to a few images at a time: its maps are the largest of all."""
         count = max(n for n in range(1, min(self._chunk, len(x)) + 1) if not len(x) % n)
         chunks = x.astype(self._dtype).reshape(-1, count, *x.shape[1:])
         results = lax.map(functools.partial(half.apply, {"params": params}), chunks)
         return jax.tree.map(lambda y: y.reshape(len(x), *y.shape[2:]), results)
 
-    def noise(self, keys: Any) -> jax.Array:
-        """Draws a latent's worth for each example."""
+    def noise(self, keys: Keys) -> jax.Array:
+        """Returns standard normal noise, in the shape of a latent, for each example."""
         return jax.vmap(lambda key: jax.random.normal(key, self.latent_shape))(keys)
 
     def corrupt(
-        self, frozen: trees.Tree, image: jax.Array, keys: Any
+        self, frozen: trees.Tree, image: jax.Array, keys: Keys
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Returns noisy latents, their timesteps, and the noise."""
         draw = jax.vmap(lambda key: jax.random.randint(key, (), 0, self.schedule.steps))
-        timestep, noise = draw(fold(keys, 0)), self.noise(fold(keys, 1))
+        timestep = draw(fold(keys, 0))
+        noise = self.noise(fold(keys, 1))
         clean = self.encode(frozen, image, fold(keys, 2))
         return self.schedule.add_noise(clean, noise, timestep), timestep, noise
 
@@ -158,7 +180,7 @@ class Diffusion:
         noise: jax.Array,
         texts: jax.Array,
         guidance: jax.Array,
-        turns: jax.Array,
+        steps: jax.Array,
     ) -> jax.Array:
         """Returns latents by DDIM. `texts` has the empty caption's rows, then the prompts'."""
 
@@ -167,7 +189,7 @@ class Diffusion:
             free, prompted = jnp.split(both.astype(jnp.float32), 2)
             return free + guidance * (prompted - free)
 
-        return self.schedule.ddim(guided, noise, turns, clip=not self.has_vae)
+        return self.schedule.ddim(guided, noise, steps, clip=not self.has_vae)
 
 
 def _widths(model: ConfigDict, name: str) -> tuple[int, ...]:

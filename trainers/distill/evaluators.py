@@ -45,8 +45,8 @@ class SampleOptions:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        texts = isinstance(self.prompts, list | tuple) and {type(x) for x in self.prompts} == {str}
-        if not texts:
+        is_list = isinstance(self.prompts, list | tuple)
+        if not is_list or {type(x) for x in self.prompts} != {str}:
             raise UserError(f"prompts is a list of texts, not {self.prompts!r}.")
         checked("guidance", self.guidance, Number(1.0))
         checked("steps", self.steps, Number(1, low=1))
@@ -71,9 +71,11 @@ def build_samples(
     name: str, options: SampleOptions, config: Mapping[str, Any], mesh: Mesh
 ) -> Evaluator:
     """Returns the evaluator that draws one prompt on each device at a time. It has no metric."""
-    if options.steps > (most := config["model"]["noise"]["steps"] // 2):
+    most = config["model"]["noise"]["steps"] // 2
+    if options.steps > most:
         raise UserError(f"steps may be {most} at most: half of model.noise.steps.")
-    pipeline = parse_pp(split_pp(config["input"]["pp"])[1])
+    _, text_pp = split_pp(config["input"]["pp"])
+    pipeline = parse_pp(text_pp)
     if not pipeline.origin("labels"):
         raise UserError("input.pp needs tokenize(...), to read the prompts with.")
     empty, *prompts = (
@@ -110,7 +112,8 @@ def _error_passes(
 @register_evaluator("denoising", needs=["errors"], passes=_error_passes)
 def build_errors(name: str, options: Options, config: Mapping[str, Any], mesh: Mesh) -> Evaluator:
     """Returns the evaluator of each term of the loss. An example's noise is the same every time."""
-    pipeline, source = parse_pp(options.pp), open_source(options.data)
+    pipeline = parse_pp(options.pp)
+    source = open_source(options.data)
     feed = Feed(source, pipeline, ["image", "labels"], options.pass_size(config, mesh), mesh)
 
     def evaluate(model: Model) -> dict[str, float]:
@@ -120,11 +123,10 @@ def build_errors(name: str, options: Options, config: Mapping[str, Any], mesh: M
             terms = model.predict("errors", batch | from_host({"seed": seeds}, mesh), feed.finish)
             parts.append(jax.tree.map(lambda x: to_host(x, mesh), terms))
         prefix = options.metric_prefix("z/distill/", name)
-        return {
-            f"{prefix}{term}_error": float(
-                np.concatenate([x[term] for x in parts])[: feed.count].mean()
-            )
-            for term in parts[0]
-        }
+        metrics = {}
+        for term in parts[0]:
+            errors = np.concatenate([part[term] for part in parts])[: feed.count]
+            metrics[f"{prefix}{term}_error"] = float(errors.mean())
+        return metrics
 
     return evaluate

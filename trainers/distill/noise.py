@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,24 +33,26 @@ class Schedule:
         self,
         predict: Callable[[jax.Array, jax.Array], jax.Array],
         noise: jax.Array,
-        turns: jax.Array | int,
+        count: jax.Array | int,
         clip: bool,
     ) -> jax.Array:
-        """Denoises in `turns` steps, spaced as in Stable Diffusion's DDIMScheduler.
+        """Denoises in `count` steps, spaced as in Stable Diffusion's DDIMScheduler.
 
         Args:
             predict: Gives the noise in a batch at a timestep.
             noise: Where to start.
-            turns: At most half of `steps`.
+            count: At most half of `steps`.
             clip: Whether the clean signal lies in [-1, 1], as pixels do.
         """
-        stride = self.steps // turns
+        stride = self.steps // count
 
-        def turn(done: Any, x: jax.Array) -> jax.Array:
-            timestep = (turns - 1 - done) * stride + 1
-            (signal, spread), guess = self.levels(timestep), predict(x, timestep)
+        def step(done: jax.Array, x: jax.Array) -> jax.Array:
+            timestep = (count - 1 - done) * stride + 1
+            signal, spread = self.levels(timestep)
+            guess = predict(x, timestep)
             clean = (x - spread * guess) / signal
-            clean = clean.clip(-1, 1) if clip else clean
+            if clip:
+                clean = clean.clip(-1, 1)
             return self.add_noise(clean, guess, jnp.maximum(timestep - stride, 0))
 
-        return lax.fori_loop(0, turns, turn, noise)
+        return lax.fori_loop(0, count, step, noise)

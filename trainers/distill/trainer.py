@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
-from jaxmem import model_keys
+from jaxmem import model_keys, trees
 from jaxmem.config import Lever, Number
 from jaxmem.errors import UserError
-from jaxmem.models import STACKED
+from jaxmem.models import STACKED, Keys
 from jaxmem.trainer import Batch, Clock, Context, Loss, Mean, Trainer, Variables
 
 from . import pipeline_export, pipelines
@@ -41,7 +41,8 @@ def _error(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def build(config: ConfigDict) -> Trainer:
     model = Diffusion(config.model, model_keys.compute(config), config.memory.vae_chunk)
-    student, has_teacher = model.student, config.model.student != "none"
+    student = model.student
+    has_teacher = config.model.student != "none"
     distils = has_teacher and bool(config.loss.output or config.loss.feature)
     if not (distils or config.loss.denoising):
         raise UserError("No term of the loss is left. Set loss.denoising above 0.")
@@ -53,12 +54,18 @@ def build(config: ConfigDict) -> Trainer:
         frozen = jax.tree.map(lambda x: x.astype(config.dtype), frozen)
         return Variables(params, {"ema": params}, frozen)
 
-    def bind(unet: UNet, params: Any, ctx: Context) -> Callable[..., Any]:
+    def bind(unet: UNet, params: trees.Tree, ctx: Context) -> Callable[..., Any]:
         return functools.partial(unet.apply, {"params": params}, gather=ctx.gather)
 
     def errors(
-        params: Any, frozen: Any, batch: Batch, keys: Any, ctx: Context, compare: bool
+        params: trees.Tree,
+        frozen: trees.Tree,
+        batch: Batch,
+        keys: Keys,
+        ctx: Context,
+        compare: bool,
     ) -> dict[str, jax.Array]:
+        """Returns each term of the loss for each example. `compare` adds the teacher's two."""
         noisy, timestep, noise = model.corrupt(frozen, batch["image"], keys)
         inputs = noisy, timestep, model.embed(frozen, batch["labels"], ctx.gather)
         guess, features = bind(student, params, ctx)(*inputs)
@@ -66,9 +73,8 @@ def build(config: ConfigDict) -> Trainer:
         if compare:
             taught, wanted = bind(model.teacher, frozen["teacher"], ctx)(*inputs)
             terms["output"] = _error(guess, taught)
-            terms["feature"] = jnp.sum(
-                jnp.stack([_error(features[name], wanted[name]) for name in student.matched]), 0
-            )
+            by_map = [_error(features[name], wanted[name]) for name in student.matched]
+            terms["feature"] = jnp.stack(by_map).sum(axis=0)
         return terms
 
     def forward(variables: Variables, batch: Batch, ctx: Context) -> dict[str, jax.Array]:
@@ -77,15 +83,13 @@ def build(config: ConfigDict) -> Trainer:
     def loss(variables: Variables, terms: dict[str, jax.Array], batch: Batch, ctx: Context) -> Loss:
         count = len(batch["image"])
         total = jnp.stack([config.loss[name] * term for name, term in terms.items()]).sum()
-        return Loss(
-            Mean(total, count), {f"loss/{k}": Mean(x.sum(), count) for k, x in terms.items()}
-        )
+        metrics = {f"loss/{name}": Mean(term.sum(), count) for name, term in terms.items()}
+        return Loss(Mean(total, count), metrics)
 
     def update_ema(variables: Variables, clock: Clock) -> Variables:
         rate = jnp.maximum(1 - config.ema_decay, 9 / (clock.step + 10))
-        ema = optax.incremental_update(
-            variables.params, variables.state["ema"], jnp.where(clock.step, rate, 1)
-        )
+        rate = jnp.where(clock.step, rate, 1)  # The first step copies the weights.
+        ema = optax.incremental_update(variables.params, variables.state["ema"], rate)
         return variables._replace(state={"ema": ema})
 
     def ema_errors(variables: Variables, batch: Batch, ctx: Context) -> dict[str, jax.Array]:
@@ -94,13 +98,15 @@ def build(config: ConfigDict) -> Trainer:
 
     def samples(variables: Variables, batch: Batch, ctx: Context) -> jax.Array:
         """Returns each prompt's pictures from the same noise: the teacher's, then the EMA's."""
-        frozen, noise = variables.frozen, model.noise(jax.vmap(jax.random.key)(batch["seed"]))
+        frozen = variables.frozen
+        noise = model.noise(jax.vmap(jax.random.key)(batch["seed"]))
         texts = model.embed(frozen, jnp.concatenate([batch["empty"], batch["labels"]]), ctx.gather)
         unets = [bind(model.teacher, frozen["teacher"], ctx)] if has_teacher else []
         unets.append(bind(student, variables.state["ema"], ctx))
-        settings = batch["guidance"][0], batch["steps"][0]
-        latents = jnp.stack([model.sample(unet, noise, texts, *settings) for unet in unets], axis=1)
-        pictures = model.decode(frozen, latents.reshape(-1, *model.latent_shape))
+        guidance = batch["guidance"][0]
+        steps = batch["steps"][0]
+        latents = [model.sample(unet, noise, texts, guidance, steps) for unet in unets]
+        pictures = model.decode(frozen, jnp.stack(latents, axis=1).reshape(-1, *model.latent_shape))
         return pictures.reshape(len(noise), len(unets), *pictures.shape[1:])
 
     return Trainer(

@@ -43,7 +43,7 @@ class UNet(nn.Module):
 
     @property
     def units(self) -> int:
-        """The number in a down stage. An up stage has one more."""
+        """The number of residual blocks in a down stage. An up stage has one more."""
         return 2 if self.size == "full" else 1
 
     @property
@@ -67,24 +67,26 @@ class UNet(nn.Module):
         *,
         gather: Gather = None,
     ) -> tuple[Float[Array, "batch height across channels"], dict[str, jax.Array]]:
-        compute, last = self.compute, len(self.stages) - 1
-        time = blocks.dense(4 * self.widths[0], compute, "time_embedding.linear_1")(
-            _time_features(timestep, self.widths[0])
-        )
-        time = nn.silu(
-            blocks.dense(time.shape[-1], compute, "time_embedding.linear_2")(nn.silu(time))
-        )
+        compute = self.compute
+        last = len(self.stages) - 1
+        time = _time_features(timestep, self.widths[0])
+        time = blocks.dense(4 * self.widths[0], compute, "time_embedding.linear_1")(time)
+        time = blocks.dense(time.shape[-1], compute, "time_embedding.linear_2")(nn.silu(time))
+        time = nn.silu(time)
 
-        def residual(name: str, width: int, x: jax.Array, skip: jax.Array | None = None) -> Any:
+        def residual(
+            name: str, width: int, x: jax.Array, skip: jax.Array | None = None
+        ) -> jax.Array:
             layer = blocks.Residual(width, self.groups, 1e-5, compute, parent=None)
             return run_layer(self, name, layer, x, time, skip, gather=gather, compute=compute)
 
-        def attention(name: str, x: jax.Array) -> Any:
+        def attention(name: str, x: jax.Array) -> jax.Array:
             layer = blocks.CrossAttention(self.heads, self.groups, compute, parent=None)
             return run_layer(self, name, layer, x, text, gather=gather, compute=compute)
 
         x = blocks.Conv(self.widths[0], compute, name="conv_in")(latent)
-        skips, features = [x], {}
+        skips = [x]
+        features = {}
         for level, width in enumerate(self.stages):
             stage = f"down_blocks.{level}"
             for i in range(self.units):
@@ -107,10 +109,9 @@ class UNet(nn.Module):
                 x = residual(f"{stage}.resnets.{i}", width, x, skips.pop())
                 if level < len(self.widths) - 1:
                     x += attention(f"{stage}.attentions.{i}", x)
-            if level:
-                x = blocks.Conv(width, compute, name=f"{stage}.upsamplers.0.conv")(
-                    blocks.doubled(x)
-                )
+            if level > 0:
+                x = blocks.doubled(x)
+                x = blocks.Conv(width, compute, name=f"{stage}.upsamplers.0.conv")(x)
             features[f"up{level}"] = x
         x = blocks.GroupNorm(self.groups, 1e-5, name="conv_norm_out")(x)
         return blocks.Conv(latent.shape[-1], compute, name="conv_out")(x), features
@@ -139,7 +140,10 @@ def student_params(teacher: Mapping[str, Any], size: str, teacher_size: str = "f
         if not name.startswith("up_blocks"):
             return name
         _, stage, kind, unit, *rest = name.split(".")
-        numbers = int(stage) - (size == "tiny"), min(int(unit), 1)
-        return ".".join(["up_blocks", str(numbers[0]), kind, str(numbers[1]), *rest])
+        if size == "tiny":  # It lacks the first up stage.
+            stage = str(int(stage) - 1)
+        if unit != "0":  # The teacher's last unit takes the place of its middle one.
+            unit = "1"
+        return ".".join(["up_blocks", stage, kind, unit, *rest])
 
     return {renamed(k): x for k, x in teacher.items() if not re.fullmatch("|".join(dropped), k)}

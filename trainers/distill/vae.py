@@ -30,8 +30,9 @@ class _Half(nn.Module):
         return blocks.Residual(width, self.groups, 1e-6, self.compute, name=name)(x)
 
     def _middle(self, x: jax.Array) -> jax.Array:
-        x, name = self._residual("mid_block.resnets.0", x.shape[-1], x), "mid_block.attentions.0."
-        y = blocks.GroupNorm(self.groups, 1e-6, False, name=f"{name}group_norm")(x)
+        x = self._residual("mid_block.resnets.0", x.shape[-1], x)
+        name = "mid_block.attentions.0."
+        y = blocks.GroupNorm(self.groups, 1e-6, silu=False, name=f"{name}group_norm")(x)
         x += blocks.attention(y, y, 1, self.compute, name, bias=True)
         return self._residual("mid_block.resnets.1", x.shape[-1], x)
 

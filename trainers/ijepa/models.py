@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from jaxmem.models import Encoder, Gather, Inits, PatchEmbedding, Transformer
 
 _NORMAL = nn.initializers.normal(0.02)
-INITS = Inits(_NORMAL, _NORMAL, _NORMAL, _NORMAL, 0.0)
+INITS = Inits(_NORMAL, _NORMAL, _NORMAL, _NORMAL, mlp_bias_std=0.0)
 _roll = jax.vmap(lambda tokens, by: jnp.roll(tokens, by, axis=0))
 
 
@@ -41,7 +41,8 @@ class PatchEncoder(nn.Module):
         x += positions.astype(x.dtype)
         valid = None
         if visible is not None:
-            x, valid = jnp.take_along_axis(x, visible[..., None], axis=1), (visible >= 0).sum(1)
+            x = jnp.take_along_axis(x, visible[..., None], axis=1)
+            valid = (visible >= 0).sum(1)
         return Encoder(self.spec, name="Transformer")(x, valid, gather=gather)
 
 
@@ -65,16 +66,22 @@ class Predictor(nn.Module):
         *,
         gather: Gather = None,
     ) -> Float[Array, "batch blocks target out"]:
-        (batch, blocks, size), spec, dtype = targets.shape, self.spec, self.spec.compute.dtype
+        batch, blocks, size = targets.shape
+        spec = self.spec
+        dtype = spec.compute.dtype
         x = nn.Dense(spec.width, dtype=dtype, kernel_init=_NORMAL, name="embedding")(encoded)
         x = jnp.where(context[..., None] >= 0, x + positions[context].astype(dtype), 0)
         asked = self.param("mask_token", _NORMAL, (1, 1, spec.width)) + positions[targets]
         asked = jnp.where(targets[..., None] >= 0, asked.astype(dtype), 0)
 
-        none, after, before = (0, 0), (0, self.length - context.shape[1]), (self.length - size, 0)
+        # A block starts at the sequence's end. Rolling it by the count of all real tokens brings it
+        # directly behind the context, and rolling back finds it at the end again.
         valid = ((context >= 0).sum(1)[:, None] + (targets >= 0).sum(2)).reshape(-1)
-        asked = jnp.pad(asked.reshape(batch * blocks, size, -1), (none, before, none))
-        x = jnp.pad(x, (none, after, none)).repeat(blocks, axis=0) + _roll(asked, valid)
-        x = _roll(Encoder(spec, name="Transformer")(x, valid, gather=gather), -valid)[:, -size:]
+        asked = asked.reshape(batch * blocks, size, -1)
+        asked = jnp.pad(asked, [(0, 0), (self.length - size, 0), (0, 0)])
+        x = jnp.pad(x, [(0, 0), (0, self.length - context.shape[1]), (0, 0)])
+        x = x.repeat(blocks, axis=0) + _roll(asked, valid)
+        x = Encoder(spec, name="Transformer")(x, valid, gather=gather)
+        x = _roll(x, -valid)[:, -size:]
         x = nn.Dense(encoded.shape[-1], dtype=dtype, kernel_init=_NORMAL, name="head")(x)
         return x.reshape(batch, blocks, size, -1)

@@ -45,10 +45,12 @@ export_hf = hf.write
 
 
 def _transformers(config: ConfigDict) -> tuple[Transformer, Transformer]:
-    image, predictor = model_keys.sizes(config.model, "image"), config.model.predictor
-    heads = predictor.num_heads or image[3]
-    model_keys.check_heads("predictor", predictor.width, heads)
-    if image[0] % 4 or predictor.width % 4:
+    """Returns the blocks of the encoder and of the predictor."""
+    width, depth, mlp_dim, heads = model_keys.sizes(config.model, "image")
+    predictor = config.model.predictor
+    predictor_heads = predictor.num_heads or heads
+    model_keys.check_heads("predictor", predictor.width, predictor_heads)
+    if width % 4 or predictor.width % 4:
         raise UserError("The widths in model must be multiples of 4, for the position embeddings.")
     make = functools.partial(
         Transformer,
@@ -57,11 +59,15 @@ def _transformers(config: ConfigDict) -> tuple[Transformer, Transformer]:
         inits=INITS,
         compute=model_keys.compute(config),
     )
-    return make(*image), make(predictor.width, predictor.depth, 4 * predictor.width, heads)
+    return (
+        make(width, depth, mlp_dim, heads),
+        make(predictor.width, predictor.depth, 4 * predictor.width, predictor_heads),
+    )
 
 
 def build(config: ConfigDict) -> Trainer:
-    grid, momentum = model_keys.grid(config.model), config.ema_momentum
+    grid = model_keys.grid(config.model)
+    momentum = config.ema_momentum
     if len(momentum) != 2 or not all(isinstance(m, int | float) and 0 <= m <= 1 for m in momentum):
         raise UserError(f"ema_momentum must be (first, last), each from 0 to 1, not {momentum}.")
     masks = BlockMasks(grid, **config.mask)
@@ -81,30 +87,33 @@ def build(config: ConfigDict) -> Trainer:
             "encoder_positions": jnp.asarray(sincos_positions(grid, encoder_spec.width)),
             "predictor_positions": jnp.asarray(sincos_positions(grid, predictor_spec.width)),
         }
-        keys, image = jax.random.split(key), one["image"].astype(jnp.float32)
-        z, first = encoder.init_with_output(
-            keys[0], image, frozen["encoder_positions"], one["context"]
+        encoder_key, predictor_key = jax.random.split(key)
+        image = one["image"].astype(jnp.float32)
+        z, encoder_variables = encoder.init_with_output(
+            encoder_key, image, frozen["encoder_positions"], one["context"]
         )
-        second = predictor.init(
-            keys[1], z, frozen["predictor_positions"], one["context"], one["targets"]
+        predictor_variables = predictor.init(
+            predictor_key, z, frozen["predictor_positions"], one["context"], one["targets"]
         )
-        params = {"encoder": first["params"], "predictor": second["params"]}
-        return Variables(params, {"encoder": first["params"], "overflows": jnp.zeros(())}, frozen)
+        params = {
+            "encoder": encoder_variables["params"],
+            "predictor": predictor_variables["params"],
+        }
+        state = {"encoder": params["encoder"], "overflows": jnp.zeros(())}
+        return Variables(params, state, frozen)
 
     def encode(
         variables: Variables, batch: Batch, ctx: Context, context: jax.Array | None = None
     ) -> jax.Array:
         """Runs the trained encoder on the context, or the EMA encoder on the whole image."""
-        params = (variables.state if context is None else variables.params)["encoder"]
-        image, positions = (
-            batch["image"].astype(config.dtype),
-            variables.frozen["encoder_positions"],
-        )
-        return jnp.asarray(
-            encoder.apply({"params": params}, image, positions, context, gather=ctx.gather)
-        )
+        params = variables.state["encoder"] if context is None else variables.params["encoder"]
+        image = batch["image"].astype(config.dtype)
+        positions = variables.frozen["encoder_positions"]
+        z = encoder.apply({"params": params}, image, positions, context, gather=ctx.gather)
+        return jnp.asarray(z)
 
     def forward(variables: Variables, batch: Batch, ctx: Context) -> tuple[jax.Array, jax.Array]:
+        """Returns the predicted target blocks, and what the EMA encoder sees in every patch."""
         seen = encode(variables, batch, ctx).astype(jnp.float32)
         predicted = predictor.apply(
             {"params": variables.params["predictor"]},
@@ -119,13 +128,15 @@ def build(config: ConfigDict) -> Trainer:
     def loss(
         variables: Variables, outputs: tuple[jax.Array, jax.Array], batch: Batch, ctx: Context
     ) -> Loss:
-        (predicted, seen), targets = outputs, batch["targets"]
+        predicted, seen = outputs
+        targets = batch["targets"]
         wanted = jax.vmap(lambda patches, places: patches[places])(seen, targets)
         errors = optax.huber_loss(predicted.astype(jnp.float32), wanted).mean(axis=-1)
-        valid, pooled, n = targets >= 0, seen.mean(axis=1), len(targets)
-        overflows = (
-            variables.state["overflows"] + config.input.batch_size * batch["overflow"].mean()
-        )
+        valid = targets >= 0
+        pooled = seen.mean(axis=1)
+        n = len(targets)
+        new_overflows = config.input.batch_size * batch["overflow"].mean()
+        overflows = variables.state["overflows"] + new_overflows
         metrics = {
             "mask/context_length": Mean((batch["context"] >= 0).sum(), n),
             "mask/target_length": Mean(valid.sum(), n * masks.num_pred_masks),
@@ -137,13 +148,14 @@ def build(config: ConfigDict) -> Trainer:
         return Loss(value, metrics, state={"overflows": Sum(batch["overflow"].sum())})
 
     def with_spread(means: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-        """How much the targets differ between images. A collapse takes it to zero."""
+        """Adds how much the targets differ between images, which a collapse takes to zero."""
         rest = dict(means)
         variance = rest.pop("pooled_squared") - rest.pop("pooled") ** 2
         return rest | {"feature_spread": jnp.sqrt(jnp.maximum(variance.mean(), 0))}
 
     def update_target(variables: Variables, clock: Clock) -> Variables:
-        rate = (1 - momentum[0]) + clock.progress * (momentum[0] - momentum[1])
+        first, last = momentum
+        rate = (1 - first) + clock.progress * (first - last)
         ema = optax.incremental_update(
             variables.params["encoder"], variables.state["encoder"], rate
         )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -43,15 +42,16 @@ class ConvNorm(nn.Module):
         mode = self.mode
         x = nn.Conv(
             self.width,
-            (self.size, self.size),
-            self.stride,
-            self.size // 2 * self.dilation,
+            kernel_size=(self.size, self.size),
+            strides=self.stride,
+            padding=self.size // 2 * self.dilation,
             kernel_dilation=self.dilation,
             use_bias=False,
             dtype=mode.compute.dtype,
             name="conv",
         )(x)
-        x = (SyncBatchNorm if mode.norm == "sync" else nn.BatchNorm)(
+        batch_norm = SyncBatchNorm if mode.norm == "sync" else nn.BatchNorm
+        x = batch_norm(
             use_running_average=not mode.training,
             momentum=0.9,
             dtype=mode.compute.dtype,
@@ -87,14 +87,19 @@ class Stage(nn.Module):
     width: int
     depth: int
     stride: int
-    dilations: tuple[int, int]
+    first_dilation: int
+    dilation: int
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         def blocks(stage: Stage, x: jax.Array, first: int) -> jax.Array:
             for i in range(first, min(first + _BLOCKS_IN_A_REMAT, self.depth)):
-                shape = self.width, 1 if i else self.stride, self.dilations[i > 0]
-                x = Bottleneck(self.mode, *shape, parent=stage, name=f"block{i}")(x)
+                stride = self.stride if i == 0 else 1
+                dilation = self.first_dilation if i == 0 else self.dilation
+                block = Bottleneck(
+                    self.mode, self.width, stride, dilation, parent=stage, name=f"block{i}"
+                )
+                x = block(x)
             return x
 
         for first in range(0, self.depth, _BLOCKS_IN_A_REMAT):
@@ -116,12 +121,15 @@ class ResNet(nn.Module):
             x = ConvNorm(self.mode, self.width, 7, 2, parent=resnet, name="stem")(x)
             return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
 
-        x, dilation = self.mode.compute.lifted(stem)(self, image), 1
+        x = self.mode.compute.lifted(stem)(self, image)
+        dilation = 1
         for i, depth in enumerate(self.depths):
-            before, dilation = dilation, max(1, (4 << i) // self.output_stride)
-            stride = 2 if i and dilation == 1 else 1
-            shape = self.width << i, depth, stride, (before, dilation)
-            x = Stage(self.mode, *shape, name=f"stage{i}")(x)
+            width = self.width * 2**i
+            undilated_stride = 4 * 2**i  # From the image to this stage, in a plain ResNet.
+            before = dilation
+            dilation = max(1, undilated_stride // self.output_stride)
+            stride = 2 if i > 0 and dilation == 1 else 1
+            x = Stage(self.mode, width, depth, stride, before, dilation, name=f"stage{i}")(x)
         return x
 
 
@@ -137,13 +145,15 @@ class Head(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, keys: Keys) -> jax.Array:
         def logits(head: Head, x: jax.Array, keys: Keys) -> jax.Array:
-            layer: Any = functools.partial(ConvNorm, self.mode, self.width, parent=head)
+            layer = functools.partial(ConvNorm, self.mode, self.width, parent=head)
             branches = [layer(name="branch0")(x)]
             for i, rate in enumerate(self.rates, 1):
                 branches.append(layer(3, dilation=rate, name=f"branch{i}")(x))
             pooled = layer(name="pooled")(x.mean((1, 2), jnp.float32, keepdims=True))
             x = jnp.concatenate([*branches, jnp.broadcast_to(pooled, branches[0].shape)], axis=-1)
-            x = layer(3, name="refine")(dropout(layer(name="project")(x), self.dropout, keys))
+            x = layer(name="project")(x)
+            x = dropout(x, self.dropout, keys)
+            x = layer(3, name="refine")(x)
             return nn.Conv(self.classes, (1, 1), dtype=x.dtype, parent=head, name="classifier")(x)
 
         return self.mode.compute.lifted(logits)(self, x, keys)

@@ -9,7 +9,8 @@ from PIL import Image
 
 from jaxmem.data import Example, digit_pools, encode_png
 
-_SIDE, _DIGIT = 32, 24
+_SIDE = 32
+_DIGIT = 24
 _SCENES = {"train": 2000, "test": 200}
 
 
@@ -36,11 +37,12 @@ class DigitScenes(tfds.core.GeneratorBasedBuilder):
     ) -> Iterator[tuple[int, Example]]:
         rng = np.random.RandomState(count)
         for key in range(count):
-            pool, (top, left) = pools[key % 10], rng.randint(_SIDE - _DIGIT + 1, size=2)
+            pool = pools[key % 10]
+            top, left = rng.randint(_SIDE - _DIGIT + 1, size=2)
             digit = Image.fromarray(pool[rng.randint(len(pool))]).resize((_DIGIT, _DIGIT))
             ink = np.zeros((_SIDE, _SIDE, 1))
             ink[top : top + _DIGIT, left : left + _DIGIT, 0] = np.asarray(digit)
             image = rng.uniform(0, 100, 3) + ink * rng.uniform(0.3, 0.6, 3)
             image += rng.normal(0, 8, image.shape)
-            mask = (ink[..., 0] > 96) * (key % 10 + 1)
+            mask = np.where(ink[..., 0] > 96, key % 10 + 1, 0)
             yield key, {"image": encode_png(image.clip(0, 255)), "mask": encode_png(mask)}

@@ -29,7 +29,7 @@ def confusion(truth: np.ndarray, guess: np.ndarray) -> np.ndarray:
 
 
 def scores(counts: np.ndarray) -> dict[str, float]:
-    """Classes that are neither true nor predicted anywhere are left out of the mean."""
+    """Returns mIoU and pixel accuracy. A class that is never true nor predicted does not count."""
     right = counts.diagonal()
     union = counts.sum(axis=0) + counts.sum(axis=1) - right
     if not union.any():
@@ -41,7 +41,8 @@ def scores(counts: np.ndarray) -> dict[str, float]:
 @register_evaluator("segmentation", needs=["mask"])
 def build(name: str, options: Options, config: Mapping[str, Any], mesh: Mesh) -> Evaluator:
     """Returns the evaluator. Its grid has rows of images, true masks and predicted masks."""
-    pipeline, size = parse_pp(options.pp), options.pass_size(config, mesh)
+    pipeline = parse_pp(options.pp)
+    size = options.pass_size(config, mesh)
     feed = Feed(open_source(options.data), pipeline, ["image", "mask"], size, mesh, screen_pp=True)
 
     def evaluate(model: Model) -> dict[str, float]:
@@ -66,6 +67,7 @@ def _overlays(image: np.ndarray, *masks: np.ndarray) -> list[np.ndarray]:
     """Returns the image, and a copy under each mask, in PASCAL VOC's colours."""
     if image.dtype != np.uint8:
         image = (255 * (image - image.min()) / (np.ptp(image) or 1)).astype(np.uint8)
-    bits = np.arange(256)[:, None, None] >> np.arange(9).reshape(3, 3) & 1
+    # A label's bits go to red, green and blue in turn, from each channel's highest bit down.
+    bits = (np.arange(256)[:, None, None] >> np.arange(9).reshape(3, 3)) & 1
     colours = (bits * np.array([[128], [64], [32]])).sum(axis=1)
     return [image, *((0.4 * image + 0.6 * colours[mask]).astype(np.uint8) for mask in masks)]

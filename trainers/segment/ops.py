@@ -1,7 +1,6 @@
 """`pp` ops that treat "image" and its "mask" of class indices alike."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -60,7 +59,8 @@ def decode_mask(
                 f"decode_mask reads {key!r}, but the example has only {sorted(example)}. Set "
                 "data.mask_path to the folder of masks, or name the entry with key=."
             )
-        raw, image = example[key], _pixels(example.get("image"))
+        raw = example[key]
+        image = _pixels(example.get("image"))
         if isinstance(raw, bytes):
             found = decode_labels(raw, image, drawn_on, palette)
             if raw.startswith(_JPEG) and 255 not in changes and (found == 255).any():
@@ -71,7 +71,8 @@ def decode_mask(
         for old, new in changes.items():
             mask[found == old] = new
         check_mask_size(mask, image.shape[:2])
-        if (wrong := (mask != IGNORED) & ((mask < 0) | (mask >= num_classes))).any():
+        wrong = (mask != IGNORED) & ((mask < 0) | (mask >= num_classes))
+        if wrong.any():
             detail = f"{mask[wrong].max()}, with {num_classes} classes and {IGNORED} ignored"
             raise BadRecord("label outside the classes", detail)
         return example | {"mask": mask.astype(np.uint8)}
@@ -88,7 +89,8 @@ def paired_rescale(low: float = 0.5, high: float = 2.0, smaller_size: int = 0) -
         )
 
     def transform(example: Example, rng: np.random.Generator) -> Example:
-        shorter = min(_pair(example)[1].shape)
+        _, mask = _pair(example)
+        shorter = min(mask.shape)
         return _scaled(example, rng.uniform(low, high) * (smaller_size or shorter) / shorter)
 
     return transform
@@ -100,7 +102,8 @@ def paired_crop(size: int | Sequence[int]) -> Transform:
     sides = sides_of(size)
 
     def transform(example: Example, rng: np.random.Generator) -> Example:
-        spare = np.maximum(np.subtract(_pair(example)[1].shape, sides), 0)
+        _, mask = _pair(example)
+        spare = np.maximum(np.subtract(mask.shape, sides), 0)
         top, left = rng.integers(spare + 1)
         return _boxed(example, top, left, sides)
 
@@ -113,7 +116,8 @@ def paired_fit(size: int | Sequence[int]) -> Transform:
     sides = sides_of(size)
 
     def transform(example: Example, rng: np.random.Generator) -> Example:
-        factor = min(1, *np.divide(sides, _pair(example)[1].shape))
+        _, mask = _pair(example)
+        factor = min(1, *np.divide(sides, mask.shape))
         return _boxed(_scaled(example, factor), 0, 0, sides)
 
     return transform
@@ -124,17 +128,18 @@ def paired_flip() -> Transform:
     """Mirrors half of the examples."""
 
     def transform(example: Example, rng: np.random.Generator) -> Example:
-        (image, mask), step = _pair(example), -1 if rng.random() < 0.5 else 1
+        image, mask = _pair(example)
+        step = -1 if rng.random() < 0.5 else 1
         return example | {"image": image[:, ::step], "mask": mask[:, ::step]}
 
     return transform
 
 
-def _pair(example: Example) -> tuple[Any, Any]:
+def _pair(example: Example) -> tuple[np.ndarray, np.ndarray]:
     return _pixels(example.get("image")), _pixels(example.get("mask"))
 
 
-def _pixels(entry: Any) -> np.ndarray:
+def _pixels(entry: object) -> np.ndarray:
     if not isinstance(entry, np.ndarray):
         raise UserError("Ops on masks need pixels. Start the pp string with decode|decode_mask(N).")
     return entry
@@ -150,8 +155,10 @@ def _scaled(example: Example, factor: float) -> Example:
 
 
 def _boxed(example: Example, top: int, left: int, sides: tuple[int, int]) -> Example:
+    height, width = sides
+
     def box(x: np.ndarray, fill: int) -> np.ndarray:
-        part = x[top : top + sides[0], left : left + sides[1]]
+        part = x[top : top + height, left : left + width]
         whole = np.full((*sides, *x.shape[2:]), fill, x.dtype)
         whole[: part.shape[0], : part.shape[1]] = part
         return whole

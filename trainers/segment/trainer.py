@@ -52,16 +52,20 @@ def _digit_scenes(data: dict[str, Any]) -> Source:
 
 def _network(config: ConfigDict, ctx: Context) -> DeepLab:
     model = config.model
-    mode = Mode(model_keys.compute(config), model.norm, ctx.axis_name, ctx.keys is not None)
+    training = ctx.keys is not None
+    mode = Mode(model_keys.compute(config), model.norm, ctx.axis_name, training)
     return DeepLab(ResNet(mode, **model.backbone), Head(mode, model.num_classes, **model.head))
 
 
 def build(config: ConfigDict) -> Trainer:
-    model, sides = config.model, model_keys.resolution(config.model, 513)
-    for key, sizes in ("backbone.depths", model.backbone.depths), ("head.rates", model.head.rates):
-        for value in sizes:
-            checked(f"model.{key}", value, size(1, limits.DEPTH))
-    if (stride := model.backbone.output_stride) not in (4, 8, 16, 32):
+    model = config.model
+    sides = model_keys.resolution(model, 513)
+    for depth in model.backbone.depths:
+        checked("model.backbone.depths", depth, size(1, limits.DEPTH))
+    for rate in model.head.rates:
+        checked("model.head.rates", rate, size(1, limits.DEPTH))
+    stride = model.backbone.output_stride
+    if stride not in (4, 8, 16, 32):
         raise UserError(f"model.backbone.output_stride is 4, 8, 16 or 32, not {stride}.")
 
     def init(key: jax.Array) -> Variables:
@@ -82,13 +86,15 @@ def build(config: ConfigDict) -> Trainer:
     def scores(logits: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the summed cross-entropy, and the number of right pixels."""
         logits = upsampled(logits, sides)
-        true = mask[:, None] == jnp.arange(model.num_classes)[:, None, None]  # None if ignored.
-        entropy = -jnp.where(true, jax.nn.log_softmax(logits, axis=1), 0).sum()
+        # An ignored pixel is of no class.
+        one_hot = mask[:, None] == jnp.arange(model.num_classes)[:, None, None]
+        entropy = -jnp.where(one_hot, jax.nn.log_softmax(logits, axis=1), 0).sum()
         return entropy, (logits.argmax(1) == mask).sum()
 
     def loss(variables: Variables, outputs: Any, batch: Batch, ctx: Context) -> Loss:
         logits, updates = outputs
-        (entropy, right), valid = scores(logits, batch["mask"]), (batch["mask"] != IGNORED).sum()
+        entropy, right = scores(logits, batch["mask"])
+        valid = (batch["mask"] != IGNORED).sum()
         metrics = {"pixel_accuracy": Mean(right, valid)}
         return Loss(Mean(entropy, valid), metrics, state=updates["batch_stats"])
 
@@ -96,7 +102,8 @@ def build(config: ConfigDict) -> Trainer:
 
     def check_batch(batch: Batch) -> None:
         highest = batch["mask"].max(where=batch["mask"] != IGNORED, initial=0)
-        if not (next(batches_checked) or highest):
+        is_first = next(batches_checked) == 0
+        if is_first and highest == 0:
             logging.getLogger("jaxmem").warning(
                 "The first batch has no label but 0 and 255, which is ignored. If 255 is the "
                 "foreground, give decode_mask remap={255: 1}, as segment_deeplabv3.py:binary does."
