@@ -32,8 +32,12 @@ DATA_KEYS: dict[str, Any] = {
     "resample": False,
     "caption_lines": False,
     "num_examples": None,
-    "edition": Number(3, low=1, high=4),
+    "ignore_marks": False,  # Only the usual names of folders and files make splits.
+    "simple_holdout": False,  # It takes only from "train", and does not look for copies.
+    "estimate_counts": False,  # Uneven shards are not counted, but estimated from their sizes.
+    "plain_folder": False,  # A folder is read whole, with no splits and no search for captions.
 }
+NEEDLESS_EDITION = "is needless, as a run that resumes reads its data as it always has. Remove it."
 
 # Any other entry is a default whose type the value must have. None takes any value, and {} any
 # keys: the code that reads them checks them. Durations are in `durations.py`.

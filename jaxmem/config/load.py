@@ -14,7 +14,13 @@ from ml_collections import ConfigDict
 
 from jaxmem import trees
 from jaxmem.config import durations, ported
-from jaxmem.config.defaults import DATA_KEYS, default_values, schema, undeclared_own_keys
+from jaxmem.config.defaults import (
+    DATA_KEYS,
+    NEEDLESS_EDITION,
+    default_values,
+    schema,
+    undeclared_own_keys,
+)
 from jaxmem.config.values import checked, from_text
 from jaxmem.errors import UserError, in_file, unknown
 from jaxmem.runtime import plugins
@@ -158,6 +164,8 @@ def _check_eval_names(evals: Any, overrides: Mapping[str, Any]) -> None:
 
 
 def _unknown_key(key: str, keys: Mapping[str, Any]) -> UserError:
+    if key == "input.data.edition":
+        return UserError(f"{key} {NEEDLESS_EDITION}")
     if replacement := ported.REPLACEMENTS.get(key.rpartition(".")[2]):
         return UserError(f"{key} is big_vision's key. Override {replacement} instead.")
     in_schedule = ["decay_type", *durations.spellings(*durations.SCHEDULE_DURATIONS)]

@@ -82,7 +82,7 @@ def open_run(
     tracker = Tracker(config)
     workdir = stack.enter_context(claim.prepare(path))
 
-    completed = resuming.with_edition(workdir, config)
+    completed = resuming.with_stored_data_settings(workdir, config)
     stored_keep_best = resuming.stored_keep_best(workdir)
     if engine_value(completed, "keep_best") == "":
         completed = override(completed, {"keep_best": stored_keep_best})

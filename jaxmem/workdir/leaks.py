@@ -16,7 +16,7 @@ from jaxmem.workdir.anchoring import anchored, is_same_source
 from jaxmem.workdir.checkpoint import saved_steps
 
 _CHOOSING_KEYS = ("split", "holdout", "image_key")
-"""Beside the edition, the keys of `input.data` that decide which examples are held out."""
+"""Beside migrated ones, the keys of `input.data` that decide which examples are held out."""
 
 
 def trained_on(

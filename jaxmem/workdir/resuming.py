@@ -26,13 +26,15 @@ _FREE = (
 """Beside the levers, the keys that change only a run's reports or its length."""
 
 
-def with_edition(workdir: epath.Path, config: ConfigDict, step: int = 0) -> ConfigDict:
+def with_stored_data_settings(workdir: epath.Path, config: ConfigDict, step: int = 0) -> ConfigDict:
     """Returns the config that reads the data as the run in `workdir` has, if it is the same."""
     with reported(f"read {workdir}"):
         if not saved_steps(workdir):
             return config
         stored_data = runs.stored_data(workdir, step)
-    return migrations.with_edition(stored_data, config)
+        if not step:  # It is going to train.
+            migrations.warn_of_first_order(runs.read_origin(workdir).token)
+    return migrations.with_stored_settings(stored_data, config)
 
 
 def stored_keep_best(workdir: epath.Path) -> str:

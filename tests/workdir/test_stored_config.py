@@ -16,6 +16,7 @@ import jaxmem.eval
 import jaxmem.train
 from jaxmem.config import load_config
 from jaxmem.config.load import override, plain
+from jaxmem.data import open_source
 from jaxmem.errors import UserError
 from jaxmem.loop import training
 from jaxmem.runtime import registry
@@ -23,7 +24,7 @@ from jaxmem.step.initial import Initializer
 from jaxmem.workdir import runs
 from jaxmem.workdir.anchoring import anchored
 from jaxmem.workdir.reopening import reopen
-from jaxmem.workdir.resuming import with_edition
+from jaxmem.workdir.resuming import with_stored_data_settings
 
 WORDS = "one", "two", "three"
 KEYS = {
@@ -121,14 +122,24 @@ def test_a_run_as_model_init_is_not_scored_on_its_training_data(project, monkeyp
 
 
 @pytest.mark.parametrize("source", [dict(path="data/pairs.csv"), dict(name="digit_strips")])
-def test_an_older_run_keeps_its_edition_wherever_its_data_is_named(project, tmp_path, source):
+def test_an_older_run_keeps_its_holdout_wherever_its_data_is_named(project, tmp_path, source):
     run = epath.Path(shutil.copytree(project / "run", tmp_path / "run"))
     data = dict(name="", path="", holdout=0.25) | source
     evals = {"own": dict(data=data | {"split": "heldout"}), "other": dict(data=dict(name="x"))}
-    runs.write_config(run, load_config(TOY, {"input.data": data | {"edition": 2}}))
-    config = with_edition(run, load_config(TOY, {"input.data": data, "evals": evals}))
+    stored = json.loads((run / "config.json").read_text())
+    stored["input"]["data"] = data | {"edition": 2}
+    (run / "config.json").write_text(json.dumps(stored | {"evals": evals}))
+    assert runs.stored_config(run)["evals"]["own"]["data"]["simple_holdout"]
+    config = with_stored_data_settings(run, load_config(TOY, {"input.data": data, "evals": evals}))
     entries = config.input, config.evals.own, config.evals.other
-    assert [entry["data"].get("edition") for entry in entries] == [2, 2, None]
+    assert [entry["data"].get("simple_holdout") for entry in entries] == [True, True, None]
+
+
+def test_an_edition_is_said_to_be_needless():
+    with pytest.raises(UserError, match=r"input\.data\.edition is needless"):
+        load_config(TOY, {"input.data.edition": 2})
+    with pytest.raises(UserError, match=r"data\.edition is needless"):
+        open_source(dict(name="digit_strips", edition=2))
 
 
 def test_a_new_run_refuses_to_score_what_it_trains_on(tmp_path):

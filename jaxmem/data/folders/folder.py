@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmem.data.splits import Request
 from jaxmem.data import splits
 from jaxmem.data.folders import leftovers
 from jaxmem.data.folders.listing import Listing, some, stem
@@ -21,30 +22,46 @@ CLASS_CAPTION = "label"
 _PROBES = 16
 
 
+class _Names(NamedTuple):
+    """The files of a record, relative to the folder. The `caption` is empty if there is none."""
+
+    image: str
+    caption: str
+
+
 class FolderSource(Source):
     """A record for each image, in the order of their paths. `captioned` ones have caption files."""
 
-    def __init__(self, listing: Listing, data: Mapping[str, Any]) -> None:
-        self._path, self.remote = listing.path, files.is_remote(listing.path)
-        self._key, self._released = data["caption_key"], data["edition"] == 1
-        self._sidecars, images = Sidecars(listing.path, data), listing.images
+    def __init__(self, listing: Listing, data: Request) -> None:
+        self._path = listing.path
+        self.remote = files.is_remote(listing.path)
+        self._key = data.caption_key
+        self._is_plain = data.plain_folder
+        self._sidecars = Sidecars(listing.path, data)
+        self._has_json = any(files.suffix(name) == "json" for name in listing.others)
+
+        images = listing.images
         captions = self._sidecars.pair(listing)
-        count = sum(map(bool, captions))
+        present = [name for name in captions if name]
         classes = sorted({name.split("/")[0] for name in images if "/" in name})
-        self.captioned = bool(count and (self._key or 2 * count >= len(images) or not classes[1:]))
+        has_classes = len(classes) > 1
+        are_most_captioned = 2 * len(present) >= len(images)
+        self.captioned = bool(present and (self._key or are_most_captioned or not has_classes))
         # A class folder with a .json beside each image still has classes. Numbers are batches.
-        labelled = not self.captioned or (
-            len(classes) > 1
+        is_labelled = not self.captioned or (
+            has_classes
             and all("/" in name for name in images)
             and not any(map(str.isdecimal, classes))
-            and all(files.suffix(name) == "json" for name in captions if name)
+            and all(files.suffix(name) == "json" for name in present)
         )
-        self._named = not (self.captioned or self._sidecars.in_doubt)
-        self.renumber(classes if labelled and self._key != NO_CAPTION else [])
-        self._has_json = any(files.suffix(name) == "json" for name in listing.others)
+        self._classes_are_captions = not self.captioned and not self._sidecars.in_doubt
+        self.renumber(classes if is_labelled and self._key != NO_CAPTION else [])
+
         # One string of bytes is far smaller than a list, and quick to pickle.
-        entries = [os.fsencode(f"{i}\0{c}") for i, c in zip(images, captions, strict=True)]
-        self._entries, self._starts = b"".join(entries), np.cumsum([0, *map(len, entries)])
+        pairs = zip(images, captions, strict=True)
+        entries = [os.fsencode(f"{image}\0{caption}") for image, caption in pairs]
+        self._entries = b"".join(entries)
+        self._starts = np.cumsum([0, *map(len, entries)])
 
     def __len__(self) -> int:
         return len(self._starts) - 1
@@ -61,16 +78,16 @@ class FolderSource(Source):
                 raise BadRecord("not in a class folder")
             name = image.split("/")[0]
             example["label"] = self._labels[name]
-            if self._named:
+            if self._classes_are_captions:
                 example["caption"] = name
         example["image"] = files.read_whole(f"{self._path}/{image}")
         return example
 
     def record_name(self, index: int) -> str:
-        return f"{self._path}/{self._names(index)[0]}"
+        return f"{self._path}/{self._names(index).image}"
 
     def image_hashes(self) -> np.ndarray:
-        return hashes(self._names(index)[0] for index in range(len(self)))
+        return hashes(self._names(index).image for index in range(len(self)))
 
     def image_paths(self) -> Iterator[str]:
         return map(self.record_name, range(len(self)))
@@ -83,7 +100,9 @@ class FolderSource(Source):
             is_json = files.suffix(caption) == "json"
             return self._sidecars.fields(caption if is_json else f"{stem(image)}.json")
 
-        probed = evenly(len(self) if self._has_json else 0, _PROBES)
+        if not self._has_json:
+            return NO_MARKS
+        probed = evenly(len(self), _PROBES)
         names = splits.split_columns(sorted({name for index in probed for name in fields(index)}))
         if not names:
             return NO_MARKS
@@ -92,14 +111,14 @@ class FolderSource(Source):
             return list(map(fields(index).get, names))
 
         rows = counts.each(cells, range(len(self)), self.remote)
-        return splits.column_marks(dict(zip(names, zip(*rows, strict=True), strict=True)))
+        columns = zip(*rows, strict=True)
+        return splits.column_marks(dict(zip(names, columns, strict=True)))
 
     def excerpts(self) -> Iterator[bytes]:
         yield self._entries
         yield from super().excerpts()
 
     def renumber(self, class_names: Sequence[str]) -> None:
-        """Numbers the classes by their place in a list that has them all."""
         self.class_names = class_names
         self._labels = {name: number for number, name in enumerate(class_names)}
 
@@ -107,8 +126,8 @@ class FolderSource(Source):
         """Notes where the captions come from. Classes give none if other files seem to."""
         if self._key == NO_CAPTION:
             return
-        indices = range(len(self) if listing.others else 0)
-        captions = [name for index in indices if (name := self._names(index)[1])]
+        indices = range(len(self)) if listing.others else ()
+        captions = list(filter(None, (self._names(index).caption for index in indices)))
         if self.captioned:
             self._sidecars.note_more_lines(captions, listing)
             return
@@ -119,15 +138,16 @@ class FolderSource(Source):
                 f"data.caption_key={files.suffix(captions[0])} uses the captions."
             )
         unread = [] if self._key else leftovers.unread(listing, set(captions))
-        if suspects := leftovers.like_captions(unread, listing):
-            self._named = self._released
+        suspects = leftovers.like_captions(unread, listing)
+        if suspects:
+            self._classes_are_captions = self._is_plain
             listing.notes.append(
                 f"Files that look like captions are not used: {some(suspects)}. Give a table with "
                 "the columns image and caption as data.path, or their ending as data.caption_key."
             )
         elif unread:
             listing.notes.append(f"{len(unread):,} other files are not read: {some(unread)}.")
-        if self.class_names and self._named:
+        if self.class_names and self._classes_are_captions:
             listing.notes.append(
                 f"Each image in {self._path} has its folder's name as its class and caption: "
                 f"{some(self.class_names)}."
@@ -138,6 +158,7 @@ class FolderSource(Source):
                 f"data.caption_key={CLASS_CAPTION} makes their folders' names the captions."
             )
 
-    def _names(self, index: int) -> list[str]:
+    def _names(self, index: int) -> _Names:
         index = range(len(self))[index]
-        return os.fsdecode(self._entries[self._starts[index] : self._starts[index + 1]]).split("\0")
+        entry = self._entries[self._starts[index] : self._starts[index + 1]]
+        return _Names(*os.fsdecode(entry).split("\0"))

@@ -15,17 +15,8 @@ _PROBES = 32
 _EDGE_BYTES = 2**16
 _IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
 _NOT_IMAGES = (
-    "txt",
-    "caption",
-    "json",
-    "jsonl",
-    "csv",
-    "tsv",
-    "xml",
-    "parquet",
-    "md",
-    "npy",
-    "npz",
+    *("txt", "caption", "json", "jsonl", "csv", "tsv"),
+    *("xml", "parquet", "md", "npy", "npz"),
 )
 _NOTES = re.compile(r"read_?me|licen[cs]e|copying|citation|changelog|thumbs\.db|desktop\.ini")
 _CAPTION_NAME = re.compile(r"caption|descri|prompt|\.(xlsx?|ods|parquet|arrow|feather)$")
@@ -38,12 +29,11 @@ _PROSE = re.compile(
 def note_images(listing: Listing) -> None:
     """Counts and names the files that look like images, but have an ending that is not read."""
     for ending, names in _by_ending(listing.others).items():
-        if remedy := images.UNREAD_SUFFIXES.get(ending):
+        if ending in images.UNREAD_SUFFIXES:
+            remedy = images.UNREAD_SUFFIXES[ending]
             listing.leave_out(names, f".{ending} images", f"to use them, {remedy}")
-        elif ending in images.SUFFIXES:
-            listing.leave_out(names, f".{ending} images", "this run began without that format")
-    unknown = {*_NOT_IMAGES, *images.SUFFIXES, *images.UNREAD_SUFFIXES}
-    rest = [name for name in listing.others if files.suffix(name) not in unknown]
+    known = {*_NOT_IMAGES, *images.SUFFIXES, *images.UNREAD_SUFFIXES}
+    rest = [name for name in listing.others if files.suffix(name) not in known]
     sample = spread(rest, _PROBES if files.is_remote(listing.path) else 8 * _PROBES)
     verdicts = {name: bool(_IMAGE_START.match(_edges(f"{listing.path}/{name}"))) for name in sample}
     endings = {files.suffix(name) for name in sample if verdicts[name]}
@@ -70,7 +60,8 @@ def like_captions(paths: Sequence[str], listing: Listing) -> list[str]:
         name = posixpath.basename(path)
         if _CAPTION_NAME.search(name.lower()):
             return True
-        if "\0" in (text := ends_of(path)):
+        text = ends_of(path)
+        if "\0" in text:
             return False
         tied = {stem(name), stem(stem(name)), *re.findall(r"[\w-]{4,}", text)} & stems
         return bool((tied or _IMAGE_NAME.search(text)) and _PROSE.search(text))

@@ -1,5 +1,6 @@
 """The files under a folder, sorted into images, shards and the rest."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import TypeVar
@@ -9,6 +10,7 @@ from jaxmem.data.pixels import images
 from jaxmem.data.storage import files
 
 _T = TypeVar("_T")
+_IMAGE_ENDINGS = frozenset(images.SUFFIXES)
 _SHARD_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
@@ -18,20 +20,21 @@ class Listing:
     Args:
         path: The folder.
         names: The files under it.
-        edition: `data.edition`, which decides the endings of images.
     """
 
-    def __init__(self, path: str, names: Sequence[str], edition: int) -> None:
-        self.path, self.names, self._edition = path, names, edition
-        endings = set(files.IMAGE_SUFFIXES if edition == 1 else images.SUFFIXES)
+    def __init__(self, path: str, names: Sequence[str]) -> None:
+        self.path = path
+        self.names = names
         self.images: list[str] = []
         self.shards: list[str] = []
         self.others: list[str] = []
         for name in names:
             if is_shard(name):
                 self.shards.append(name)
+            elif files.suffix(name) in _IMAGE_ENDINGS:
+                self.images.append(name)
             else:
-                (self.images if files.suffix(name) in endings else self.others).append(name)
+                self.others.append(name)
         self.outside: list[str] = []
         """The whole paths of files that lie beside the folders of all splits."""
         self.notes: list[str] = []
@@ -41,26 +44,28 @@ class Listing:
     def under(self, folder: str) -> "Listing":
         """Returns the listing of a subfolder, with no notes yet."""
         names = [name[len(folder) + 1 :] for name in self.names if name.startswith(f"{folder}/")]
-        return Listing(f"{self.path}/{folder}", names, self._edition)
+        return Listing(f"{self.path}/{folder}", names)
 
     def whole(self, names: Sequence[str]) -> list[str]:
+        """Returns the whole path of each name."""
         return [f"{self.path}/{name}" for name in names]
 
     def split_folders(self) -> list[str]:
         """Returns the folders like `train` and `test`, looking through one that holds all data."""
         data = [*self.images, *self.shards]
         tops = {name.partition("/")[0] for name in data if "/" in name}
-        if 2 * sum("/" not in name for name in data) >= len(data):
+        loose = [name for name in data if "/" not in name]
+        if 2 * len(loose) >= len(data):
             tops.add("")
-        if (found := splits.among(tops)) or len(tops) > 1 or not (top := tops.pop()):
+        found = splits.among(tops)
+        if found or len(tops) > 1 or "" in tops:
             return found
+        [top] = tops
         inner = self.under(top).split_folders()
         return [f"{top}/{name}" for name in inner] if len(inner) > 1 else []
 
     def test_folders(self) -> list[str]:
         """Returns the folders like `test` that lie among others, such as those of classes."""
-        if self._edition < 3:
-            return []
         tops = sorted({name.partition("/")[0] for name in self.images if "/" in name})
         marks = splits.path_marks([f"{top}/" for top in tops])
         tests = [top for top, mark in zip(tops, marks, strict=True) if splits.is_test(mark)]
@@ -77,8 +82,10 @@ class Listing:
 
     def without(self, folders: Sequence[str]) -> "Listing":
         """Returns the listing of all else, which adds to the same notes."""
-        rest = Listing(self.path, outside_of(folders, self.names), self._edition)
-        rest.outside, rest.notes, rest.is_split = self.outside, self.notes, self.is_split
+        rest = Listing(self.path, outside_of(folders, self.names))
+        rest.outside = self.outside
+        rest.notes = self.notes
+        rest.is_split = self.is_split
         return rest
 
     def leave_out(self, names: Sequence[str], what: str, why: str) -> None:
@@ -108,9 +115,10 @@ def stem(name: str) -> str:
 
 def some(names: Sequence[str]) -> str:
     """Returns the first few names, for a message."""
-    return ", ".join(names[:5]) + (", ..." if names[5:] else "")
+    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
 
 
 def spread(items: Sequence[_T], count: int) -> Sequence[_T]:
     """Returns at most `count` items, evenly spaced."""
-    return items[:: -(-len(items) // count) or 1]
+    step = max(math.ceil(len(items) / count), 1)
+    return items[::step]

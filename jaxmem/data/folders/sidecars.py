@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
+from jaxmem.data.splits import Request
 from jaxmem.data.folders.listing import Listing, some, spread, stem
 from jaxmem.data.source import NO_CAPTION, BadRecord, attempt
 from jaxmem.data.storage import files
@@ -21,38 +22,43 @@ class Sidecars:
 
     Args:
         path: The folder.
-        data: The config's entry. Its `caption_key` is an ending, or else a field of the JSON.
+        data: What was asked for. Its `caption_key` is an ending, or else a field of the JSON.
     """
 
-    def __init__(self, path: str, data: Mapping[str, Any]) -> None:
-        self._path, self._decoder = path, Decoder(path, data["encoding"])
-        self._key, self._lines = data["caption_key"], data["caption_lines"]
-        self._released, self._field = data["edition"] == 1, ""
+    def __init__(self, path: str, data: Request) -> None:
+        self._path = path
+        self._decoder = Decoder(path, data.encoding)
+        self._key = data.caption_key
+        self._lines = data.caption_lines
+        self._is_plain = data.plain_folder
+        self._field = ""
         self.in_doubt = False
+        """Whether the .json files have several fields that could be the caption."""
 
     def pair(self, listing: Listing) -> list[str]:
         """Returns the caption file of each image, or "" where it has none."""
         if self._key == NO_CAPTION:
             return [""] * len(listing.images)
         ending = self._key.lstrip(".").lower()
-        texts = _pair(listing, (ending,) if ending else _TEXTS, self._released)
-        if ending != "json" and (
-            all(texts) or (self._key and any(texts)) or (self._released and not self._key)
-        ):
+        texts = _pair(listing, (ending,) if ending else _TEXTS, self._is_plain)
+        # The .json files are not looked at where text files settle the matter.
+        is_settled = all(texts) or (any(texts) if self._key else self._is_plain)
+        if is_settled and ending != "json":
             return texts
-        objects = _pair(listing, ("json",), self._released)
+        objects = _pair(listing, ("json",), self._is_plain)
         if not self._find_field([name for name in objects if name], listing):
             return [""] * len(texts) if ending == "json" else texts
         # Where most images have a text file, the JSON beside them is not a second opinion.
-        if 2 * sum(map(bool, texts)) >= len(texts):
+        if 2 * len(list(filter(None, texts))) >= len(texts):
             return texts
         return [text or other for text, other in zip(texts, objects, strict=True)]
 
     def caption(self, name: str) -> str | list[str]:
         """Returns what a caption file holds, or raises `BadRecord`."""
         if files.suffix(name) != "json":
+            lines = self._text(name).splitlines()
             # Unless they are used, later lines may be in any encoding.
-            return columns.caption_of(self._text(name).splitlines()[: None if self._lines else 1])
+            return columns.caption_of(lines if self._lines else lines[:1])
         value = self._json(name)
         if isinstance(value, dict):
             found = columns.candidates(list(value), "caption", self._field)
@@ -71,7 +77,8 @@ class Sidecars:
             return
         sample = spread(texts, _PROBES if files.is_remote(self._path) else _COUNTED)
         contents = ((name, attempt(self._text, name)) for name in sample)
-        if longer := [name for name, x in contents if isinstance(x, str) and x.splitlines()[1:]]:
+        longer = [name for name, text in contents if isinstance(text, str) and text.splitlines()[1:]]
+        if longer:
             listing.notes.append(
                 f"{len(longer):,} of {len(sample):,} caption files "
                 f"{'sampled ' if len(sample) < len(texts) else ''}in {self._path} have more than "
@@ -86,21 +93,24 @@ class Sidecars:
         wanted = "" if self._key.lstrip(".").lower() == "json" else self._key.removeprefix("json.")
         found = columns.candidates(list(keys.values()), "caption", wanted)
         plain = [key for key in found if columns.canonical(key) in ("caption", "captions")]
-        if len(plain or found) > 1:
+        likeliest = plain or found
+        if len(likeliest) > 1:
             self.in_doubt = True
             listing.notes.append(
                 f"The caption could be any of {', '.join(found)} in the .json files of "
                 f"{self._path}. Choose one with data.caption_key."
             )
             return False
-        self._field = next(iter(plain or found), "")
+        self._field = likeliest[0] if likeliest else ""
         return bool(self._field or (not wanted and any(map(_is_text, values))))
 
     def _text(self, name: str) -> str:
         try:
             return self._decoder.text(files.read_whole(f"{self._path}/{name}"))
         except BadRecord as fault:
-            raise BadRecord("empty caption") if fault.reason == "empty file" else fault from None
+            if fault.reason == "empty file":
+                raise BadRecord("empty caption") from None
+            raise
 
     def _json(self, name: str) -> Any:
         try:
@@ -109,28 +119,31 @@ class Sidecars:
             raise BadRecord("caption file is not JSON", name) from None
 
 
-def _pair(listing: Listing, endings: tuple[str, ...], released: bool) -> list[str]:
-    """Looks beside each image, then in a folder like `captions` beside the folder of images."""
-    beside = {stem(name): name for name in listing.others if files.suffix(name) in endings}
-    if not beside:
+def _pair(listing: Listing, endings: tuple[str, ...], only_beside: bool) -> list[str]:
+    """Returns the file with one of these endings for each image, or "" where there is none.
+
+    It lies beside the image, or else in a folder like `captions` beside the folder of images.
+    """
+    by_stem = {stem(name): name for name in listing.others if files.suffix(name) in endings}
+    if not by_stem:
         return [""] * len(listing.images)
-    tops = {name.partition("/")[0] for name in beside if "/" in name}
-    apart = [] if released else sorted(columns.candidates(list(tops), "caption"))[:1]
-    if len({name.partition("/")[0] for name in listing.images if "/" in name} - {*apart}) > 1:
-        inner = listing.images
-    else:
-        inner = [name.partition("/")[2] or name for name in listing.images]
 
     def find(image: str) -> str:
-        return beside.get(image) or beside.get(stem(image), "")
+        return by_stem.get(image) or by_stem.get(stem(image), "")
 
-    return [
-        find(image) or (find(posixpath.join(apart[0], rest)) if apart else "")
-        for image, rest in zip(listing.images, inner, strict=True)
-    ]
+    tops = {name.partition("/")[0] for name in by_stem if "/" in name}
+    apart = min(columns.candidates(list(tops), "caption"), default="")
+    if only_beside or not apart:
+        return [find(image) for image in listing.images]
+    image_tops = {name.partition("/")[0] for name in listing.images if "/" in name} - {apart}
+
+    def find_apart(image: str) -> str:
+        inner = image if len(image_tops) > 1 else image.split("/", 1)[-1]
+        return find(posixpath.join(apart, inner))
+
+    return [find(image) or find_apart(image) for image in listing.images]
 
 
-def _is_text(value: Any) -> bool:
-    return bool(value) and all(
-        isinstance(x, str) for x in (value if isinstance(value, list) else [value])
-    )
+def _is_text(value: object) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return bool(value) and all(isinstance(item, str) for item in items)

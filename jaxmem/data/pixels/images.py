@@ -95,8 +95,6 @@ def decode_labels(
     with _opened_mask(data) as mask:
         has_own_orientation = load_upright(mask) != 1
     labels = masks.by_colour(mask, palette) if palette else _numbers(mask)
-    if isinstance(data, masks.MaskFile) and data.unquestioned:
-        return labels
     if not palette:
         usual_indices = data.usual_indices if isinstance(data, masks.MaskFile) else {}
         masks.check_palette(mask, usual_indices)

@@ -25,11 +25,9 @@ class MaskFile(bytes):
 
     Attributes:
         usual_indices: The index that each colour has in most of the source's masks.
-        unquestioned: Whether its numbers are taken as they are, as data of edition 1 needs.
     """
 
     usual_indices: Mapping[Colour, int] = {}
-    unquestioned = False
 
 
 def black_and_white(greys: np.ndarray, mask: Image.Image) -> np.ndarray:

@@ -15,9 +15,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from jaxmem.data import marks, order, splits
+from jaxmem.data.splits import Request
+from jaxmem.data.views import marks
+from jaxmem.data import order
+from jaxmem.data import splits
 from jaxmem.data.shards import counts, parquet_columns
-from jaxmem.data.shards.parquet_columns import Layout
+from jaxmem.data.shards.parquet_columns import Fields
 from jaxmem.data.shards.sharded import Reader, Sharded
 from jaxmem.data.source import NO_MARKS, BadRecord, Example, hashes
 from jaxmem.data.storage.files import File
@@ -35,40 +38,37 @@ class ParquetSource(Sharded):
     """
 
     def __init__(
-        self, paths: Sequence[str], data: Mapping[str, Any], other_splits: Sequence[str] = ()
+        self, paths: Sequence[str], data: Request, other_splits: Sequence[str] = ()
     ) -> None:
         with _opened(File.at(paths[0])) as first:
-            self._layout = Layout.of(first.schema_arrow, data, paths[0])
-            label = self._layout.columns.label
-            has_lists = bool(label) and parquet_columns.is_list(
-                first.schema_arrow.field(label).type
-            )
-            self._marked = data["edition"] > 2 and bool(_marks_in(first).size)
+            self._fields = Fields.of(first.schema_arrow, data, paths[0])
+            chosen, _, names = self._fields
+            label = chosen.label
+            has_lists = bool(label) and parquet_columns.is_list(first.schema_arrow.field(label).type)
+            self._marked = not data.ignore_marks and _marks_in(first).size > 0
         if self._marked:
-            data = {**data, "num_examples": counts.EXACT}
+            data = data._replace(num_examples=counts.EXACT)
         super().__init__(paths, data, _to_arrow, has_footers=True)
-        chosen, _, names = self._layout
         labels: set[Any] = set(range(len(names)))
         if has_lists or (label and not names):
-            distinct = functools.partial(_distinct, chosen.label)
-            own, others = (
-                set().union(*counts.each(distinct, x, self.remote))
-                for x in (self._files, File.all_at(other_splits))
-            )
-            labels |= own | {x for x in others if isinstance(x, str) and x.strip()}
+            labels |= self._labels_in(self._files)
+            others = self._labels_in(File.all_at(other_splits))
+            labels |= {name for name in others if isinstance(name, str) and name.strip()}
         self._rows = rows.Rows(posixpath.dirname(paths[0]), chosen, labels, names=names)
-        self.class_names, self.label_numbers = self._rows.class_names, self._rows.label_numbers
-        if self.blocks.locality.lanes == 1 and not data["resample"]:
+        self.class_names = self._rows.class_names
+        self.label_numbers = self._rows.label_numbers
+        if self.blocks.locality.lanes == 1 and not data.resample:
             self.locality = None  # A few files, often sorted by class, are shuffled as one.
 
     def renumber(self, class_names: Sequence[str]) -> None:
         """Takes the class numbers that the folders of all splits share."""
-        if not self._layout.class_names:
-            self._rows, self.class_names = self._rows.renumbered(class_names), class_names
+        if not self._fields.class_names:
+            self._rows = self._rows.renumbered(class_names)
+            self.class_names = class_names
 
     def image_hashes(self) -> np.ndarray:
         def images(shard: int) -> Iterator[str | bytes]:
-            for batch in self._table(shard).select([self._layout.columns.image]).to_batches():
+            for batch in self._table(shard).select([self._fields.columns.image]).to_batches():
                 for cell in batch.column(0).to_pylist():
                     yield _bytes(cell) or rows.image_name(cell)
 
@@ -83,6 +83,10 @@ class ParquetSource(Sharded):
             return NO_MARKS
         parts = counts.each(lambda x: index_of(x, _index_marks)["marks"], self._files, self.remote)
         return marks.joined(parts, self.blocks.sizes)
+
+    def _labels_in(self, shards: Sequence[File]) -> set[Any]:
+        distinct = functools.partial(_distinct, self._fields.columns.label)
+        return set().union(*counts.each(distinct, shards, self.remote))
 
     def _record_in_epoch(self, seed: int, position: int) -> int:
         if self.locality:
@@ -100,14 +104,17 @@ class ParquetSource(Sharded):
 
     @contextlib.contextmanager
     def _reader(self, shard: int) -> Iterator[Reader]:
-        table, file = self._table(shard), self._files[shard]
-        self._layout.check(table.schema, file.path)
-        (chosen, mask, _), folder = self._layout, posixpath.dirname(file.path)
+        table = self._table(shard)
+        file = self._files[shard]
+        self._fields.check(table.schema, file.path)
+        chosen, mask, _ = self._fields
+        folder = posixpath.dirname(file.path)
         maker = self._rows.beside(folder, chosen, posixpath.dirname(folder))
 
         def read(place: int) -> Example:
             [row] = table.slice(place, 1).to_pylist()
-            if (cell := row.pop(mask, None)) is not None:
+            cell = row.pop(mask, None)
+            if cell is not None:
                 row["mask"] = maker.image(cell)
             elif mask and not chosen.caption:
                 raise BadRecord("missing mask")
@@ -127,7 +134,7 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
         with file.open() as stream:
             yield pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
     except (pa.ArrowException, OSError) as error:
-        if getattr(error, "errno", None):  # It is the disk's fault, and not the file's.
+        if isinstance(error, OSError) and error.errno:  # It is the disk's fault, and not the file's.
             raise
         raise UserError(
             f"{file.path} is not a whole Parquet file ({error}). Copy it again."
@@ -167,13 +174,14 @@ def _true_count(file: File) -> int:
         return parquet.metadata.num_rows
 
 
-def _downloaded(table: Any) -> Any:
+def _downloaded(table: pa.Table | pa.RecordBatch) -> pa.Table | pa.RecordBatch:
     return table.filter(pc.equal(table["status"], "success"))
 
 
 def _to_arrow(file: File, out: IO[bytes]) -> None:
     with _opened(file) as parquet:
-        kept = parquet_columns.without_times(schema := parquet.schema_arrow)
+        schema = parquet.schema_arrow
+        kept = parquet_columns.without_times(schema)
         failures = parquet_columns.has_failures(schema)
         schema = pa.schema([schema.field(name) for name in kept], schema.metadata)
         with pa.ipc.new_stream(out, schema) as writer:  # Unlike a file, its dictionaries may vary.

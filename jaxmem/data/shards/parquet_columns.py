@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from jaxmem.data.splits import Request
 from jaxmem.data.source import NO_CAPTION
 from jaxmem.data.tables import columns
 from jaxmem.errors import UserError
@@ -15,7 +16,7 @@ from jaxmem.errors import UserError
 _MASK = re.compile(r"mask|annotation|label|segmentation")
 
 
-class Layout(NamedTuple):
+class Fields(NamedTuple):
     """The columns to read. `class_names` are those stored for a label column of numbers."""
 
     columns: columns.Columns
@@ -23,8 +24,10 @@ class Layout(NamedTuple):
     class_names: list[str]
 
     @classmethod
-    def of(cls, schema: pa.Schema, data: Mapping[str, Any], where: str) -> "Layout":
-        image_key, caption_key = data["image_key"], data["caption_key"]
+    def of(cls, schema: pa.Schema, data: Request, where: str) -> "Fields":
+        """Returns the fields that a schema has, or raises if they are in doubt."""
+        image_key = data.image_key
+        caption_key = data.caption_key
         pictures = [field.name for field in schema if _holds_bytes(field.type)]
         masks = [x for x in pictures if _MASK.fullmatch(columns.canonical(x)) and x != image_key]
         images = [name for name in pictures if name not in masks]
@@ -46,7 +49,8 @@ class Layout(NamedTuple):
 
     def check(self, schema: pa.Schema, where: str) -> None:
         """Raises unless another file can be read in the same way."""
-        if missing := [name for name in self.columns if name and name not in schema.names]:
+        missing = [name for name in self.columns if name and name not in schema.names]
+        if missing:
             difference = f"no column {missing[0]!r}"
         elif _stored_classes(schema).get(self.columns.label, self.class_names) != self.class_names:
             difference = "other classes"

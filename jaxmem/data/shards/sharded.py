@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from jaxmem.data.splits import Request
 from jaxmem.data.order import Blocks, CountedWhenReached
 from jaxmem.data.shards import counts
 from jaxmem.data.source import BadRecord, Example, Source, attempt
@@ -22,9 +23,9 @@ class Sharded(Source):
     """Gives each shard as many places in an epoch as its count says.
 
     Where a count is wrong, the shard's records take those places in rotation: each epoch goes on
-    where the last left off. So that a read knows the epoch, `record_at` adds it to the index in
-    multiples of the length. Shards that are counted when they are reached need no rotation, and use
-    those multiples to reach the records beyond their expected number.
+    where the last left off. A read must then know the epoch, so `record_at` returns
+    `lap * len(self) + index`, with the epoch as the lap. Shards that are counted when they are
+    reached need no rotation, and use laps to reach the records beyond their expected number.
     """
 
     reads_in_bulk = True
@@ -33,15 +34,18 @@ class Sharded(Source):
     def __init__(
         self,
         paths: Sequence[str],
-        data: Mapping[str, Any],
+        data: Request,
         convert: Convert | None = None,
         has_footers: bool = False,
     ) -> None:
-        self._files, self.remote = File.all_at(paths), any(map(files.is_remote, paths))
-        self._spool, self._warned = Spool(self._files, convert), False
+        self._files = File.all_at(paths)
+        self.remote = any(map(files.is_remote, paths))
+        self._spool = Spool(self._files, convert)
+        self._warned = False
         counted = counts.of_shards(self._files, data, self._count, has_footers)
-        if empty := next((file for file in self._files if not file.size), None):
-            raise UserError(f"{empty.path} is empty. Copy it again, or leave it out.")
+        for file in self._files:
+            if not file.size:
+                raise UserError(f"{file.path} is empty. Copy it again, or leave it out.")
         self._number(counted, data)
 
     @property
@@ -49,17 +53,15 @@ class Sharded(Source):
         """Whether every shard's number of records is certain."""
         return self._slack is None
 
-    def _count_all(self, data: Mapping[str, Any]) -> None:
+    def _count_all(self, data: Request) -> None:
         sizes = counts.each(self._count, range(len(self._files)), self.remote)
         self._number(counts.Counts(sizes), data)
 
-    def _number(self, counted: counts.Counts, data: Mapping[str, Any]) -> None:
+    def _number(self, counted: counts.Counts, data: Request) -> None:
         self._slack = counted.slack
-        self.blocks = Blocks(counted.sizes, bool(data["resample"]), data["edition"])
-        self.locality = self.blocks.locality
+        self.blocks = Blocks(counted.sizes, bool(data.resample))
         self._as_reached = CountedWhenReached(counted.sizes) if counted.when_reached else None
-        if self._as_reached:
-            self.locality = self._as_reached.locality
+        self.locality = self._as_reached.locality if self._as_reached else self.blocks.locality
 
     @abc.abstractmethod
     def _count(self, shard: int) -> int:
@@ -104,7 +106,7 @@ class Sharded(Source):
             shard, place = self._as_reached.locate(seed, position, self._count)
             lap, place = divmod(place, self.blocks.sizes[shard])
             return lap * len(self) + self.blocks.starts[shard] + place
-        laps = 0 if self._slack is None else position - position % len(self)
+        laps = 0 if self.is_counted else position - position % len(self)
         return laps + self._record_in_epoch(seed, position)
 
     def record_name(self, index: int) -> str:
@@ -121,11 +123,12 @@ class Sharded(Source):
         return self.blocks.record_at(seed, position)
 
     def _shard(self, index: int) -> int:
-        return self.blocks.locate(index if self._slack is None else index % len(self))[0]
+        return self.blocks.locate(index if self.is_counted else index % len(self))[0]
 
     def _places(self, shard: int, indices: Sequence[int]) -> tuple[int, list[int]]:
         """Returns the shard to read, a later one if this is empty, and the records' places."""
-        start, expected = self.blocks.starts[shard], self.blocks.sizes[shard]
+        start = self.blocks.starts[shard]
+        expected = self.blocks.sizes[shard]
         if self._slack is None:
             return shard, [range(len(self))[index] - start for index in indices]
         found = self._count(shard)
@@ -136,10 +139,12 @@ class Sharded(Source):
                 "%s has %d examples, where %d were expected. Such a shard gives the expected "
                 "number in each epoch, and all its examples come in turn. With "
                 "input.data.num_examples=exact, each example comes once in every epoch.",
-                *(self._files[shard].path, found, expected),
+                self._files[shard].path, found, expected,
             )
         for later in range(shard, shard + len(self._files)):
-            if found := self._count(holder := later % len(self._files)):
+            holder = later % len(self._files)
+            found = self._count(holder)
+            if found:
                 laps = (divmod(index, len(self)) for index in indices)
                 return holder, [(index - start + lap * expected) % found for lap, index in laps]
         raise UserError(f"The shards from {self._files[0].path} on have no examples.")

@@ -3,26 +3,16 @@
 Sources only report what they find: the names of files and folders, the cells of a column, and a
 hash of each image. What those mean is settled here, for every kind of source alike.
 
+- `request` holds what a config asks for.
 - `names` recognises a split in a name, and `cells` in a column.
 - `choosing` says which files, folders and rows `data.split` takes.
 - `heldout` says which images `data.holdout` sets aside.
 - `leaks` says whether an evaluation scores what a run trained on.
-
-Each rule that `data.edition=3` added is off for earlier editions, whose runs must resume on the
-examples that they began with.
 """
 
 from jaxmem.data.splits.cells import column_marks, split_columns
-from jaxmem.data.splits.choosing import (
-    Data,
-    NoSuchSplit,
-    choose,
-    choose_files,
-    choose_rows,
-    for_evaluator,
-    one,
-    with_defaults,
-)
+from jaxmem.data.splits.choosing import NoSuchSplit, asked_for, choose, choose_files, choose_rows, is_for_training, one
+from jaxmem.data.splits.request import Data, Request, for_evaluator, with_defaults
 from jaxmem.data.splits.heldout import is_divided, is_held_out, with_copies_together
 from jaxmem.data.splits.leaks import leak
 from jaxmem.data.splits.names import (
@@ -44,7 +34,9 @@ __all__ = [
     "HELDOUT",
     "Data",
     "NoSuchSplit",
+    "Request",
     "among",
+    "asked_for",
     "choose",
     "choose_files",
     "choose_rows",
@@ -52,6 +44,7 @@ __all__ = [
     "folder_marks",
     "for_evaluator",
     "is_divided",
+    "is_for_training",
     "is_held_out",
     "is_test",
     "is_test_folder",

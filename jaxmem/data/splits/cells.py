@@ -33,7 +33,9 @@ def column_marks(columns: Mapping[str, Iterable[object]]) -> np.ndarray:
     A `split` column of numbers or other words counts only if no column names splits. The array is
     empty if no column holds splits.
     """
-    stated, implied, unknown = [], [], []
+    stated = []
+    implied = []  # `is_test` of false implies training.
+    unknown = []
     for name in split_columns(columns):
         cells = list(map(_text, columns[name]))
         values = set(cells) - {""}
@@ -50,16 +52,20 @@ def column_marks(columns: Mapping[str, Iterable[object]]) -> np.ndarray:
                 unknown.append(cells)
         elif _are_splits(values):
             stated.append(cells)
-    rows = zip(*(stated + implied or unknown[:1]), strict=True)
+    deciding = stated + implied if stated else unknown[:1]
+    rows = zip(*deciding, strict=True)
     return np.array([next(filter(None, row), "") for row in rows], str)
 
 
 def _is_flag(split: str, cells: list[str]) -> bool:
-    """fastai's `is_valid` marks the few validation rows. Elsewhere it marks the many sound ones."""
+    """Whether a column like `is_test` holds yes and no for that split.
+
+    fastai's `is_valid` marks the few validation rows. Elsewhere it marks the many sound ones.
+    """
     answers = [cell.lower() for cell in cells if cell]
     if not answers or not set(answers) <= _YES | _NO:
         return False
-    agreed = sum(answer in _YES for answer in answers)
+    agreed = len([answer for answer in answers if answer in _YES])
     return split != "valid" or 0 < 2 * agreed < len(cells)
 
 

@@ -6,26 +6,27 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 
-from jaxmem.data.splits.choosing import Data
+from jaxmem.data.splits.request import Request
 from jaxmem.data.splits.names import HELDOUT, mark
 
-_FILLER_NAMES, _FILLER_SHARE = 4, 0.05
+_FILLER_NAMES = 4
+_FILLER_SHARE = 0.05
 """An image under so many names, which are also such a share of all names, is a placeholder."""
 
 
-def is_divided(data: Data, *, training: bool) -> bool:
+def is_divided(data: Request) -> bool:
     """Whether `data.holdout` takes its share from the split that is asked for.
 
     An evaluator inherits the share from the run, and still scores a test split whole.
     """
-    split = data["split"]
-    if not data["holdout"]:
+    split = data.split
+    if not data.holdout:
         return False
     if split == HELDOUT or split.startswith("train"):
         return True
-    if data["edition"] < 3:
+    if data.simple_holdout:
         return False
-    return training or split == data["holdout_from"] or mark(split) == "train"
+    return data.training or split == data.holdout_from or mark(split) == "train"
 
 
 def is_held_out(hashes: np.ndarray, share: float) -> np.ndarray:
@@ -63,6 +64,6 @@ def with_copies_together(
         logging.getLogger(__name__).warning(
             "%d of the %d examples show one and the same image. That is too many to put on one "
             "side of data.holdout, so it is both trained on and held out.",
-            *(len(indices), len(hashes)),
+            len(indices), len(hashes),
         )
     return held

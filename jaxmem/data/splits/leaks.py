@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import braceexpand
 
-from jaxmem.data.splits.choosing import Data, for_evaluator, with_defaults
+from jaxmem.data.splits.request import Request
+from jaxmem.data.splits import slices
+from jaxmem.data.splits.request import Data, for_evaluator
 from jaxmem.data.splits.heldout import is_divided
 from jaxmem.data.splits.names import ALL, HELDOUT, is_test_folder, kind, mark
 
-_SLICE = re.compile(r"(.+)\[(-?[\d_.]+%?)?:(-?[\d_.]+%?)?\]")
-_NOMINAL_SIZE = 10**12
-"""Slices in one unit can be compared without knowing the true size of their split."""
+_HOLDOUT_KEYS = ("image_key", "ignore_marks", "simple_holdout", "plain_folder")
+"""Beside the share and the split, what decides which images of a path are held out."""
 _NAMES_COMPARED = 100_000
 
 
@@ -27,30 +28,34 @@ def leak(train_data: Data, eval_data: Data) -> str | None:
     mistake.
 
     Args:
-        train_data: The run's `input.data`, with the `edition` that it trained with.
+        train_data: The run's `input.data`.
         eval_data: An evaluator's `data`, as it is written or as `for_evaluator` completes it.
 
     Returns:
         The cause and the remedy, or None.
     """
-    train = with_defaults(train_data)
-    scored = with_defaults(for_evaluator(train_data, eval_data))
+    train = Request.of(train_data)._replace(training=True)
+    scored = Request.of(for_evaluator(train_data, eval_data))
     if not _is_same_data(train, scored):
         return None
-    if scored["split"] == HELDOUT and train["split"] != HELDOUT:
+    if scored.split == HELDOUT and train.split != HELDOUT:
         return _heldout_leak(train, scored)
-    if not train["path"]:
-        return _slice_leak(train["split"], scored["split"])
-    is_split_named = bool(eval_data.get("split"))
-    return _file_leak(train, scored) or (None if is_split_named else _shard_leak(train, scored))
+    if not train.path:
+        return slices.leak(train.split, scored.split)
+    cause = _file_leak(train, scored)
+    if cause or eval_data.get("split"):
+        return cause
+    return _shard_leak(train, scored)
 
 
-def _heldout_leak(train: Data, scored: Data) -> str | None:
-    share, wanted = train["holdout"], scored["holdout"]
-    if not wanted or _are_apart(train, scored["holdout_from"]):
+def _heldout_leak(train: Request, scored: Request) -> str | None:
+    """Finds settings under which "heldout" is not what the run held out."""
+    share = train.holdout
+    wanted = scored.holdout
+    if not wanted or _are_apart(train, scored.holdout_from):
         return None
-    if not is_divided(train, training=True):
-        cause = f"with split={train['split']}" if share else "with holdout=0"
+    if not is_divided(train):
+        cause = f"with split={train.split}" if share else "with holdout=0"
         return (
             f"The run trained {cause} and held nothing out, so it has seen the split 'heldout'. "
             "Evaluate on other data, or train in a new workdir with input.data.holdout set."
@@ -60,42 +65,43 @@ def _heldout_leak(train: Data, scored: Data) -> str | None:
             f"The run held out a share of {share}, so it has trained on some of what "
             f"holdout={wanted} sets aside. Evaluate with holdout={share}."
         )
-    for key in ("edition", "image_key"):
-        if train[key] != scored[key]:
-            return (
-                f"The run chose its held-out images with {key}={train[key]!r}, and "
-                f"{key}={scored[key]!r} may choose some that it trained on. Evaluate with the "
-                f"run's {key}."
-            )
+    used, given = train._asdict(), scored._asdict()
+    keys = _HOLDOUT_KEYS if train.path else ("image_key",)
+    settings = ", ".join(f"{key}={used[key]!r}" for key in keys if used[key] != given[key])
+    if settings:
+        return (
+            f"The run chose its held-out images with {settings}, and other values may choose "
+            "some that it trained on. Evaluate with the run's values."
+        )
     own, others = _patterns(train), _patterns(scored)
     if own[: len(others)] != others and any(map(os.path.exists, own)):
         return (
-            f"The run chose its held-out images from {train['path']}, and {scored['path']} may "
+            f"The run chose its held-out images from {train.path}, and {scored.path} may "
             "give some that it trained on. Evaluate with the run's path."
         )
     return None
 
 
-def _are_apart(train: Data, split: str) -> bool:
+def _are_apart(train: Request, split: str) -> bool:
     """Whether the run's split and another of the same data have no example in common."""
-    if not train["path"]:
-        return not any(a.overlaps(b) for a in _slices(train["split"]) for b in _slices(split))
-    kinds = {kind(train["split"]), kind(split)}
+    if not train.path:
+        return not slices.overlap(train.split, split)
+    kinds = {kind(train.split), kind(split)}
     if len(kinds) == 1 or "" in kinds:
         return False
     return "train" not in kinds or all(map(_has_training_split, _patterns(train)))
 
 
-def _file_leak(train: Data, scored: Data) -> str | None:
+def _file_leak(train: Request, scored: Request) -> str | None:
     """Finds test files that the run took in among others, or in place of a training split."""
     own, others = _patterns(train), _patterns(scored)
     remedy = "Evaluate on other data, or train in a new workdir without it."
     if own == others:
-        is_test = kind(scored["split"]) in ("validation", "test")
+        is_test = kind(scored.split) in ("validation", "test")
         if is_test and _took_everything(train, scored):
             return (
-                f"The run trained on all of {train['path']}, with its split "
-                f"{scored['split']!r}. {remedy}"
+                f"The run trained on all of {train.path}, with its split "
+                f"{scored.split!r}. {remedy}"
             )
         return None
     for pattern, other in itertools.product(own, others):
@@ -103,18 +109,18 @@ def _file_leak(train: Data, scored: Data) -> str | None:
         if not is_test or own == [other] or other.endswith(".parquet"):
             continue
         is_named = any(_names(name, other) for name in _expanded(pattern))
-        takes_all = "*" in pattern or not _has_training_split(pattern)
-        is_heedless = train["split"] == ALL or (train["edition"] < 3 and takes_all)
+        takes_all = "*" in pattern or train.plain_folder or not _has_training_split(pattern)
+        is_heedless = train.split == ALL or (train.ignore_marks and takes_all)
         if is_named or (is_heedless and _covers(pattern, other)):
-            return f"The run trained on {train['path']}, which takes in {other}. {remedy}"
+            return f"The run trained on {train.path}, which takes in {other}. {remedy}"
     return None
 
 
-def _shard_leak(train: Data, scored: Data) -> str | None:
-    """Finds unmarked shards that were meant to be kept apart. The first ones count as a sample."""
+def _shard_leak(train: Request, scored: Request) -> str | None:
+    """Finds unmarked shards that the run took in. To score its first shards is no mistake."""
     own = _patterns(train)
     for pattern, other in itertools.product(own, _patterns(scored)):
-        if other in own or not other.endswith(".tar") or train["split"] != "train":
+        if other in own or not other.endswith(".tar") or train.split != "train":
             continue
         shards = f"{pattern}/*.tar" if pattern == os.path.dirname(other) else pattern
         shared = os.path.commonprefix([shards, other]).rfind("/")  # noqa: RUF071 (it keeps gs://)
@@ -122,7 +128,7 @@ def _shard_leak(train: Data, scored: Data) -> str | None:
             continue
         if _covers(shards, other) and _first_file(shards) != _first_file(other):
             return (
-                f"The run trained on {train['path']}, which takes in {scored['path']}. Evaluate "
+                f"The run trained on {train.path}, which takes in {scored.path}. Evaluate "
                 'on shards that it left out, or add split="train" to score training data.'
             )
     return None
@@ -139,21 +145,30 @@ def _names(name: str, other: str) -> bool:
     return is_marked and (_covers(name, other) or fnmatch.fnmatchcase(name, other))
 
 
-def _took_everything(train: Data, scored: Data) -> bool:
-    """Whether the run's split was the test split, or took it in as earlier editions did."""
-    if train["split"] != "train":
-        return train["split"] == ALL
+def _took_everything(train: Request, scored: Request) -> bool:
+    """Whether the run's split was the test split, or took it in by ignoring marks."""
+    if train.split != "train":
+        return train.split == ALL
     patterns = _patterns(train)
     if all(map(_is_test_by_name, patterns)):
         return True
-    if any(_spells_out(pattern, scored["split"]) for pattern in patterns):
+    if any(_spells_out(pattern, scored.split) for pattern in patterns):
         return True
-    if train["edition"] > 2:
+    if train.plain_folder and any(map(_is_plain_folder, patterns)):
+        return True
+    if not train.ignore_marks:
         return False
     if not any(map(_has_training_split, patterns)):
         return True
     unmarked = re.compile(r"\.(tar|tgz|csv|tsv|jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
-    return scored["edition"] > 2 and any(map(unmarked.search, patterns))
+    return not scored.ignore_marks and any(map(unmarked.search, patterns))
+
+
+def _is_plain_folder(pattern: str) -> bool:
+    """Whether `data.plain_folder` applies: it is a local folder, but not of TFDS or of Parquet."""
+    if not os.path.isdir(pattern) or os.path.exists(f"{pattern}/dataset_info.json"):
+        return False
+    return not any(glob.iglob("**/*.parquet", root_dir=pattern, recursive=True))
 
 
 def _spells_out(pattern: str, split: str) -> bool:
@@ -183,61 +198,9 @@ def _has_training_split(pattern: str) -> bool:
     return kinds <= {""}
 
 
-class _Slice(NamedTuple):
-    """A part of a TFDS split, such as `train[:90%]`. The `units` of its ends are "%" or ""."""
-
-    split: str
-    start: float = 0
-    stop: float = math.inf
-    units: frozenset[str] = frozenset()
-
-    def overlaps(self, other: "_Slice") -> bool:
-        """False also where only the size of the split could tell."""
-        if self.split != other.split and ALL not in (self.split, other.split):
-            return False
-        is_comparable = len(self.units | other.units) < 2
-        return is_comparable and max(self.start, other.start) < min(self.stop, other.stop)
-
-
-def _slices(split: str) -> list[_Slice]:
-    def place(end: str) -> float:
-        number = float(end.rstrip("%").replace("_", ""))
-        number *= _NOMINAL_SIZE / 100 if end.endswith("%") else 1
-        return number + _NOMINAL_SIZE if number < 0 else number
-
-    slices = []
-    for part in split.replace(" ", "").split("+"):
-        match = _SLICE.fullmatch(part)
-        if not match:
-            slices.append(_Slice(part))
-            continue
-        name, start, stop = match.groups()
-        units = frozenset("%" if end.endswith("%") else "" for end in (start, stop) if end)
-        slices.append(_Slice(name, place(start or "0"), place(stop) if stop else math.inf, units))
-    return slices
-
-
-def _slice_leak(trained: str, scored: str) -> str | None:
-    """A sample of the training data, as in big_vision's `train[:2%]`, is asked for outright."""
-    own = _slices(trained)
-    for a, b in itertools.product(own, _slices(scored)):
-        if trained == scored or not a.overlaps(b):
-            continue
-        is_whole_or_head = b.start in (0, a.start) and (b.start == a.start or b.stop == math.inf)
-        is_inside = a.start <= b.start and b.stop <= a.stop and b.stop < _NOMINAL_SIZE
-        is_test = kind(b.split) in ("validation", "test") and {x.split for x in own} != {b.split}
-        if is_test or not (is_whole_or_head or is_inside):
-            return (
-                f"The run trained on the split {trained!r}, which overlaps {scored!r}. Evaluate "
-                "on a part that it left out, or train in a new workdir without that part."
-            )
-    return None
-
-
-def _is_same_data(train: Data, scored: Data) -> bool:
-    if not (train["path"] and scored["path"]):
-        names = {data["name"].partition(":")[0] for data in (train, scored)}
-        return not (train["path"] or scored["path"]) and len(names) == 1
+def _is_same_data(train: Request, scored: Request) -> bool:
+    if not train.path and not scored.path:
+        return train.name.partition(":")[0] == scored.name.partition(":")[0]  # Of any version.
     for own, other in itertools.product(_patterns(train), _patterns(scored)):
         is_gone = "://" not in own and not glob.glob(_expanded(own)[0])
         has_moved = is_gone and os.path.basename(own) == os.path.basename(other)
@@ -246,10 +209,13 @@ def _is_same_data(train: Data, scored: Data) -> bool:
     return False
 
 
-def _patterns(data: Data) -> list[str]:
+def _patterns(data: Request) -> list[str]:
     """Returns the parts of `data.path`, each spelled in one way."""
-    parts = (x.strip().removeprefix("file://") for x in os.fspath(data["path"]).split("::") if x)
-    return [x.rstrip("/") if "://" in x else os.path.realpath(os.path.expanduser(x)) for x in parts]
+    parts = [part.strip().removeprefix("file://") for part in data.path.split("::") if part]
+    return [
+        part.rstrip("/") if "://" in part else os.path.realpath(os.path.expanduser(part))
+        for part in parts
+    ]
 
 
 def _expanded(pattern: str) -> list[str]:

@@ -4,7 +4,7 @@ import collections
 import functools
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 HELDOUT = "heldout"
 """The split that `data.holdout` sets aside."""
@@ -44,8 +44,10 @@ def mark(name: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _mark(name: str) -> str:
+    if kind(name):
+        return kind(name)
     rarer = _RARER_WORD.search(name.lower())
-    return kind(name) or (_RARER_KINDS[rarer[1]] if rarer else kind(_spaced(name)))
+    return _RARER_KINDS[rarer[1]] if rarer else kind(_spaced(name))
 
 
 def is_test(name: str) -> bool:
@@ -62,16 +64,18 @@ def among(folders: Collection[str]) -> list[str]:
     """Returns the folders that are splits. A class such as `train` or `test_tube` is none."""
     alike = collections.defaultdict(list)
     for name in sorted(filter(kind, folders)):
-        alike[re.sub(r"[\W\d_]", "", _WORD.sub("", name.lower(), count=1))].append(name)
+        other_words = _WORD.sub("", name.lower(), count=1)
+        alike[re.sub(r"[\W\d_]", "", other_words)].append(name)
     if len(alike[""]) == len(folders):
         return alike[""]
     found = max(alike.values(), key=len)
-    return found if len(set(map(kind, found))) > 1 and 2 * len(found) >= len(folders) else []
+    has_several_kinds = len(set(map(kind, found))) > 1
+    return found if has_several_kinds and 2 * len(found) >= len(folders) else []
 
 
-def matching(names: Iterable[str], split: str, edition: int = 2) -> list[str]:
+def matching(names: Iterable[str], split: str, kind_of: Callable[[str], str] = kind) -> list[str]:
     """Returns the names that `split` means. `val` means `valid` too, and `val2017` only that."""
-    split, kind_of = split.lower(), mark if edition > 2 else kind
+    split = split.lower()
     if split in _KINDS and split != "restval":
         return [name for name in names if kind_of(name) == _KINDS[split]]
     word = re.compile(rf"(?<![a-z\d]){re.escape(split)}(?![a-z\d])")
@@ -98,7 +102,8 @@ def path_marks(paths: Sequence[str], *, images: bool = False) -> list[str]:
     def deciding(path: str) -> str:
         names = (short.get(name, name) for name in path.split("/"))
         parts = [name for name in names if name in marking]
-        return next((name for name in parts if name in tests), parts[0] if parts else "")
+        tests_first = [name for name in parts if name in tests] + parts
+        return tests_first[0] if tests_first else ""
 
     return [deciding(path) for path in paths] if marking else [""] * len(paths)
 

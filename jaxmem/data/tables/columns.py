@@ -52,11 +52,12 @@ def choose(names: Sequence[str], image_key: str, caption_key: str, where: str) -
     captions = [] if caption_key == NO_CAPTION else candidates(names, "caption", caption_key)
     labels = [name for name in candidates(names, "label") if name not in captions]
     label = labels[0] if len(labels) == 1 else ""
-    optional = caption_key == NO_CAPTION or (not caption_key and (label or len(names) == 1))
+    needs_none = label or len(names) == 1
+    is_caption_optional = caption_key == NO_CAPTION or (not caption_key and needs_none)
     for role, key, found in (("image", image_key, images), ("caption", caption_key, captions)):
         if len(found) > 1:
             problem = f"{' and '.join(map(repr, found))} could each be the {role} column"
-        elif not found and (role == "image" or not optional):
+        elif not found and (role == "image" or not is_caption_optional):
             problem = f"there is no column {key!r}" if key else f"there is no {role} column"
         else:
             continue
@@ -68,18 +69,18 @@ def choose(names: Sequence[str], image_key: str, caption_key: str, where: str) -
     return Columns(images[0], captions[0] if captions else "", label)
 
 
-def text_of(value: Any) -> str:
+def text_of(value: object) -> str:
     """Returns a field as a name. Only null and NaN are empty: `false` and 0 are names too."""
     return "" if _is_null(value) else str(value).strip()
 
 
-def caption_of(value: Any) -> str | list[str]:
+def caption_of(value: object) -> str | list[str]:
     """Returns a field as a caption, or several. Raises `BadRecord` if it holds none."""
     values = [v for v in (value if isinstance(value, list) else [value]) if not _is_null(v)]
     values = [v.decode(errors="surrogateescape") if isinstance(v, bytes) else v for v in values]
     if not all(isinstance(v, str | int | float) for v in values):
         raise BadRecord("caption is not text", repr(value)[:80])
-    texts = [text for v in values if (text := str(v).replace("\0", "").strip())]
+    texts = list(filter(None, (str(v).replace("\0", "").strip() for v in values)))
     if any(map(_SURROGATE.search, texts)):
         raise BadRecord("caption is not UTF-8", "data.encoding names another")
     if not texts:
@@ -97,5 +98,5 @@ def listed(cell: str) -> str | list[str]:
     return cell
 
 
-def _is_null(value: Any) -> bool:
+def _is_null(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))

@@ -27,11 +27,13 @@ def rows_of(document: Row) -> list[Row]:
         return [_karpathy(image) for image in lists["images"]]
     if len(lists) > 1 and all(map(splits.mark, lists)):
         return [row | {"split": split} for split, rows in lists.items() for row in rows]
-    return lists.get("images") or (next(iter(lists.values())) if len(lists) == 1 else [])
+    if len(lists) == 1:
+        return next(iter(lists.values()))
+    return lists.get("images", [])
 
 
 def _coco(pictures: list[Row], annotations: list[Row]) -> list[Row]:
-    """Captions of an image that is not listed make a row too, which is skipped and counted."""
+    """Returns a row for each image, and one that will be skipped for captions without theirs."""
     captions: dict[str, list[Any]] = collections.defaultdict(list)
     for annotation in annotations:
         if "caption" in annotation:
@@ -45,28 +47,29 @@ def _coco(pictures: list[Row], annotations: list[Row]) -> list[Row]:
 
 
 def _karpathy(image: Row) -> Row:
-    texts = [
-        x.get("raw") or " ".join(map(str, x.get("tokens") or ())) if isinstance(x, dict) else x
-        for x in _listed(image.get("sentences"))
-    ]
+    texts = [_sentence(entry) for entry in _listed(image.get("sentences"))]
     return {"image": _path(image), "caption": texts, "split": image.get("split")}
 
 
+def _sentence(entry: object) -> object:
+    if not isinstance(entry, dict):
+        return entry
+    return entry.get("raw") or " ".join(map(str, entry.get("tokens") or ()))
+
+
 def _path(image: Row) -> str:
-    folder, name = (
-        str(next(filter(None, map(image.get, keys)), ""))
-        for keys in (("filepath", "file_path"), ("file_name", "filename"))
-    )
+    folder = str(image.get("filepath") or image.get("file_path") or "")
+    name = str(image.get("file_name") or image.get("filename") or "")
     return folder if _names_image(folder) else posixpath.join(folder, name)
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _is_rows(value: Any) -> bool:
+def _is_rows(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(x, dict) for x in value)
 
 
-def _names_image(value: Any) -> bool:
+def _names_image(value: object) -> bool:
     return isinstance(value, str) and files.suffix(value) in images.SUFFIXES

@@ -30,7 +30,6 @@ class Rows:
         folder: Where relative image paths are looked up before the working directory.
         chosen: The columns to read.
         labels: The distinct cells of the label column.
-        edition: `data.edition`. In the first, `1.0` and `NA` are names of classes.
         names: What labels that are numbers stand for, if the file says so.
     """
 
@@ -39,16 +38,16 @@ class Rows:
         folder: str,
         chosen: columns.Columns,
         labels: Iterable[Any] = (),
-        edition: int = 2,
         names: Sequence[str] = (),
     ) -> None:
-        self._folders, self._columns = list(dict.fromkeys([folder, os.getcwd()])), chosen
+        self._folders = list(dict.fromkeys([folder, os.getcwd()]))
+        self._columns = chosen
         self._cells = label_lists.labels_by_cell(map(columns.text_of, labels))
         self._has_lists = any(len(listed) > 1 for listed in self._cells.values())
         texts = {text for listed in self._cells.values() for text in listed}
         if not self._has_lists and not all(self._cells.values()):
             texts.add("")
-        numbers = _numbers(texts - {""}, edition)
+        numbers = _numbers(texts - {""})
         self.class_names = sorted(texts - {""}) if numbers is None else list(names)
         self._labels = numbers or {name: n for n, name in enumerate(self.class_names)}
         self.label_numbers = [] if self.class_names else sorted(set(self._labels.values()))
@@ -62,10 +61,11 @@ class Rows:
         other._columns = chosen
         return other
 
-    def renumbered(self, class_names: list[str]) -> "Rows":
+    def renumbered(self, class_names: Sequence[str]) -> "Rows":
         """Returns a reader that numbers the classes by their place in another list."""
         other = copy.copy(self)
-        other.class_names, other._labels = class_names, {x: n for n, x in enumerate(class_names)}
+        other.class_names = list(class_names)
+        other._labels = {name: number for number, name in enumerate(class_names)}
         return other
 
     def example(self, row: Mapping[str, Any]) -> Example:
@@ -89,12 +89,13 @@ class Rows:
     def image(self, cell: Any) -> bytes:
         """Returns the image that a cell holds or names. The hub writes {"bytes", "path"}."""
         data = cell.get("bytes") if isinstance(cell, Mapping) else cell
-        if isinstance(data, bytes) and (data or not image_name(cell)):
+        name = image_name(cell)
+        if isinstance(data, bytes) and (data or not name):
             if not data:
                 raise BadRecord("empty file")
             files.check_size(len(data))
             return data
-        if not (name := image_name(cell)):
+        if not name:
             raise BadRecord("no image path")
         if name.startswith(("http://", "https://")):
             raise BadRecord("image is a web address", "download the images first")
@@ -108,11 +109,12 @@ class Rows:
         raise BadRecord("missing file", name if files.is_remote(name) else where)
 
     def _label_numbers(self, cell: Any) -> list[int] | None:
-        """Returns None if the label is missing. Among lists, `[]` is an image of no class."""
+        """Returns a cell's labels, or None if missing. Among lists, `[]` is of no class."""
         text = columns.text_of(cell)
         listed = self._cells.get(text, [text])
         numbers = [self._labels[name] for name in listed if name in self._labels]
-        return numbers if numbers or (self._has_lists and text and not listed) else None
+        is_empty_list = self._has_lists and text and not listed
+        return numbers if numbers or is_empty_list else None
 
     def _places(self, name: str) -> Iterator[str]:
         """Yields where the image may be: as written, then as Windows or macOS meant it."""
@@ -124,7 +126,8 @@ class Rows:
         for folder in self._folders:
             for form in dict.fromkeys([name, posix, *forms]):
                 if files.is_remote(folder) and not os.path.isabs(form):
-                    yield folder[:5] + os.path.normpath(f"{folder[5:]}/{form}")
+                    scheme, _, bucket_path = folder.partition("://")
+                    yield f"{scheme}://" + os.path.normpath(f"{bucket_path}/{form}")
                 else:
                     yield os.path.join(folder, form)
 
@@ -141,11 +144,8 @@ def path_hashes(names: Iterable[str], folder: str) -> np.ndarray:
     return hashes(os.path.normpath(name.replace("\\", "/")).removeprefix(prefix) for name in names)
 
 
-def _numbers(texts: set[str], edition: int) -> dict[str, int] | None:
+def _numbers(texts: set[str]) -> dict[str, int] | None:
     """Returns the number of each label that is not missing, or None if the labels are names."""
-    if edition == 1:
-        whole = all(text.removeprefix("-").isdecimal() for text in texts)
-        return {text: int(text) for text in texts} if whole else None
     present = {text: _whole(text) for text in texts if not _NO_NUMBER.fullmatch(text)}
     if any(map(str.isdecimal, present)):  # Beside `7`, `1.000` may be a thousand.
         present |= dict.fromkeys(filter(_THOUSANDS.fullmatch, present))
@@ -161,6 +161,7 @@ def _numbers(texts: set[str], edition: int) -> dict[str, int] | None:
 
 def _whole(text: str) -> int | None:
     """Reads `7`, and `7.0`, `7,0` and `7.00e+00` as programs write it in a column of floats."""
-    if match := _WHOLE.fullmatch(text):
+    match = _WHOLE.fullmatch(text)
+    if match:
         return int(match[1])
     return int(float(text)) if _EXPONENT.fullmatch(text) and float(text).is_integer() else None

@@ -23,10 +23,10 @@ _CHECKSUM_BYTES = 4
 class TfRecords:
     """The serialized records that TFDS's file instructions select. Files are indexed when read."""
 
-    def __init__(self, instructions: Sequence[Any], edition: int) -> None:
+    def __init__(self, instructions: Sequence[Any]) -> None:
         self._files = File.all_at([files.absolute(str(part.filename)) for part in instructions])
         self._skips = [part.skip for part in instructions]
-        self.blocks = Blocks([part.take for part in instructions], edition=edition)
+        self.blocks = Blocks([part.take for part in instructions])
         self._spool = Spool(self._files)
 
     def __len__(self) -> int:
@@ -66,7 +66,9 @@ def _build_index(file: File) -> Index:
     """Returns where each record starts and the last ends, up to the first that is not whole."""
     offsets = array.array("q", [0])
     with file.open() as stream:
-        while len(header := stream.read(_HEADER.size)) == _HEADER.size:
+        while header := stream.read(_HEADER.size):
+            if len(header) < _HEADER.size:
+                break
             size, checksum = _HEADER.unpack(header)
             end = offsets[-1] + _HEADER.size + size + _CHECKSUM_BYTES
             if checksum != _checksum(header[:8]) or end > file.size:

@@ -20,7 +20,7 @@ class Shards(Source):
     """Each record is its number."""
 
     def __init__(self, sizes):
-        self.blocks = order.Blocks(sizes, edition=2)
+        self.blocks = order.Blocks(sizes)
         self.locality, self.record_at = self.blocks.locality, self.blocks.record_at
         self.events = []
 

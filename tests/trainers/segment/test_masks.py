@@ -267,14 +267,6 @@ def test_a_mask_that_numbers_its_colours_otherwise_is_refused_or_read_by_colour(
         classes(rgb, f"3,palette={COLOURS[:2]}")
 
 
-def test_edition_1_keeps_its_records_and_their_indices(repainted):
-    for folder in repainted:
-        Image.new("L", (3, 1)).save(f"{folder}/d.tga")
-    old = MaskFolderSource(*repainted, 1)
-    assert (len(old), len(MaskFolderSource(*repainted))) == (3, 4)
-    assert classes(old[0]["mask"], "3").tolist() == [[2, 1, 0]]
-
-
 def test_palettes_that_differ_in_any_source_are_told_once(monkeypatch, caplog):
     monkeypatch.setitem(os.environ, "_JAXMEM_WARNED_PALETTE", "")
     monkeypatch.setattr(masks, "_first_indices", {})

@@ -336,7 +336,6 @@ def test_parquet_is_read_unless_shards_or_caption_files_are_there(tmp_path, monk
 @pytest.mark.parametrize(
     ("contents", "expected"),
     [
-        ({"a.jpg": "A", "b.jp2": "B"}, [("A", None)]),
         (
             {"train/0.tar": shard("a"), "test/0.tar": shard("b")},
             [(f"{k}.jpg", f"{k}.txt") for k in "ba"],
@@ -348,9 +347,11 @@ def test_parquet_is_read_unless_shards_or_caption_files_are_there(tmp_path, monk
         (CLASSES | {"cat/metadata.csv": table(img1="x")}, [("C", "cat"), ("D", "dog")]),
     ],
 )
-def test_the_first_edition_keeps_its_records(tmp_path, contents, expected):
+def test_a_plain_folder_is_read_whole(tmp_path, contents, expected):
     write(tmp_path, contents)
-    assert pairs_at(tmp_path, edition=1) == expected != pairs_at(tmp_path)
+    assert (
+        pairs_at(tmp_path, plain_folder=True, ignore_marks=True) == expected != pairs_at(tmp_path)
+    )
 
 
 def test_preview_takes_the_split_and_caption_lines(tmp_path, capsys):

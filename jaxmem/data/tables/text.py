@@ -58,7 +58,8 @@ def _is_json_lines(file: File, head: str) -> bool:
     """Whether more follows the first object, as far as that shows without parsing it all."""
     head = head.lstrip("\ufeff \t\r\n")
     with contextlib.suppress(ValueError, RecursionError):
-        return bool(head[json.JSONDecoder(strict=False).raw_decode(head)[1] :].strip())
+        _, end = json.JSONDecoder(strict=False).raw_decode(head)
+        return bool(head[end:].strip())
     with file.open() as stream:
         return stream.readline().rstrip().endswith(b"}") and stream.readline().startswith(b"{")
 
@@ -74,7 +75,7 @@ def _unfold(file: File, out: IO[bytes], encoding: str) -> None:
 
 
 def _recode(file: File, out: IO[bytes], encoding: str, is_array: bool) -> None:
-    """Bytes that do not decode are kept, so that reading the copy names their line."""
+    """Writes the file as UTF-8. Bytes that do not decode stay, so that their line is named."""
     with io.TextIOWrapper(file.open(), encoding, "surrogateescape") as stream:
         lines: Iterable[str] = stream
         if is_array:

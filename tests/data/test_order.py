@@ -11,13 +11,13 @@ from source_files import shard, tar, write
 from support import ROOT
 
 from jaxmem.config.load import override
-from jaxmem.data import encode_png, open_source, parse_pp
+from jaxmem.data import encode_png, open_for_training, open_source, parse_pp
 from jaxmem.data.loader import batching
 from jaxmem.data.loader.stream import Stream
-from jaxmem.data.mixture import Mixture
 from jaxmem.data.source import as_source
+from jaxmem.data.views.mixture import Mixture
 from jaxmem.loop import training
-from jaxmem.workdir.resuming import with_edition
+from jaxmem.workdir.resuming import with_stored_data_settings
 from jaxmem.workdir.runs import locate, read_config
 
 POSITIONS = (0, 1, 2, 3, 4, 10**10, 10**10 + 1)
@@ -53,8 +53,8 @@ def test_the_order_is_that_of_the_first_release(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_released_workdir_resumes_on_the_examples_that_it_would_have_seen(tmp_path, monkeypatch):
-    """With 64 shards or more, a new run has another order, and trusts sizes.json."""
+def test_a_workdir_of_the_first_release_resumes_on_all_its_examples(tmp_path, monkeypatch, caplog):
+    """A new run would trust sizes.json."""
     picture = encode_png(np.zeros((8, 24, 3)))
     for n in range(70):
         keys = (f"{n}-{k}" for k in range(2 + n % 3))
@@ -73,14 +73,25 @@ def test_a_released_workdir_resumes_on_the_examples_that_it_would_have_seen(tmp_
         return load(source, pipeline, indices, seed, positions)
 
     monkeypatch.setattr(batching, "load_examples", noting)
-    config = override(read_config(locate(str(run))), {"input.data.edition": 2, "total_steps": 3})
+    config = override(
+        read_config(locate(str(run))), {"input.data.plain_folder": False, "total_steps": 3}
+    )
     evals = {x: dict(data=dict(path=str(tmp_path / x))) for x in ("data", "other")}
-    kept = with_edition(locate(str(run)), override(config, {"evals": evals})).evals
-    assert [kept[name]["data"].get("edition") for name in evals] == [1, None]
+    kept = with_stored_data_settings(locate(str(run)), override(config, {"evals": evals})).evals
+    assert [kept[name]["data"].get("plain_folder") for name in evals] == [True, None]
     training.train(config, jax.devices()[:1], str(run), change_config=True)  # It had other data.
-    released = ["3-1", "53-0", "44-3", "44-2", "54-0", "53-3", "18-0", "27-0"]
-    assert [seen[position].split(": ")[1] for position in range(32, 40)] == released
-    assert json.loads((run / "config.json").read_text())["input"]["data"]["edition"] == 1
+    assert len({seen[position] for position in range(32, 40)}) == 8
+    assert caplog.text.count("may come in another order") == 2  # The call above said so too.
+    caplog.clear()
+    assert (
+        len(
+            open_for_training(
+                with_stored_data_settings(locate(str(run)), config).input.data.to_dict()
+            )
+        )
+        == 209
+    )
+    assert not caplog.text
 
 
 def test_the_many_folders_of_a_pattern_are_shuffled_as_one_and_keep_their_weight(tmp_path):

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxmem.data import checksums, splits
-from jaxmem.data.mixture import Mixture
+from jaxmem.data.views import checksums
+from jaxmem.data import splits
+from jaxmem.data.views.mixture import Mixture
 from jaxmem.data.source import Source, hash_of
-from jaxmem.data.subset import Subset
+from jaxmem.data.views.subset import Subset
 
 
 def divide(parts: Sequence[Source], share: float, *, heldout: bool, copies: bool) -> list[Source]:

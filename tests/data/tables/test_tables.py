@@ -8,7 +8,7 @@ from source_files import pairs, pairs_at, write
 
 from jaxmem.data import source as records
 from jaxmem.data.opening import open_source
-from jaxmem.data.tables import table_index
+from jaxmem.data.tables import index
 from jaxmem.errors import UserError
 
 CLEAN = 'image,caption\na.png,"café, ""hot"""\nb.png,007\nc.png,1.50\n'
@@ -191,20 +191,19 @@ def test_nan_and_null_are_missing_but_typed_words_are_not(table):
 
 
 @pytest.mark.parametrize(
-    ("cells", "edition", "names", "labels"),
+    ("cells", "names", "labels"),
     [
-        ("1.0 2.0 10.0 NA", 2, [], [1, 2, 10, -1]),
-        ("1 1,0 +02 1.000e+01 nan #N/A NULL", 2, [], [1, 1, 2, 10, -1, -1, -1]),
-        ("1.000 2.000 1e3 #DIV/0!", 2, [], [1, 2, 1000, -1]),
-        ("EU NA", 2, ["EU", "NA"], [0, 1]),
-        ("1.5 1.0", 2, ["1.0", "1.5"], [1, 0]),
-        ("1.0 2.0 10.0 NA", 1, ["1.0", "10.0", "2.0", "NA"], [0, 2, 1, 3]),
-        ("1 x;2 10", 2, [], [1, 10]),
+        ("1.0 2.0 10.0 NA", [], [1, 2, 10, -1]),
+        ("1 1,0 +02 1.000e+01 nan #N/A NULL", [], [1, 1, 2, 10, -1, -1, -1]),
+        ("1.000 2.000 1e3 #DIV/0!", [], [1, 2, 1000, -1]),
+        ("EU NA", ["EU", "NA"], [0, 1]),
+        ("1.5 1.0", ["1.0", "1.5"], [1, 0]),
+        ("1 x;2 10", [], [1, 10]),
     ],
 )
-def test_labels_as_spreadsheets_write_them(table, cells, edition, names, labels):
+def test_labels_as_spreadsheets_write_them(table, cells, names, labels):
     path = table("image;text;label\n" + "".join(f"a.png;x;{cell}\n" for cell in cells.split()))
-    source = open_source(dict(path=path, edition=edition))
+    source = open_source(dict(path=path))
     found = [x["label"] for x in source.read(range(len(source))) if isinstance(x, dict)]
     assert (source.class_names, found) == (names, labels)
     assert source.label_numbers == ([] if names else sorted(set(labels)))
@@ -249,7 +248,7 @@ def test_many_tables_are_scanned_once_and_leave_no_file_open(tmp_path, monkeypat
     rows = {f"{n:03}.csv": f"image,text,label\na.png,{n},c{n % 3}\n" for n in range(100)}
     write(tmp_path, rows | {"a.png": "A"})
     open_source(dict(path=tmp_path / "*.csv"))
-    monkeypatch.delattr(table_index, "scan")
+    monkeypatch.delattr(index, "scan")
     before = psutil.Process().num_fds()
     source = open_source(dict(path=tmp_path / "{000..099}.csv"))
     expected = [dict(image=b"A", caption=str(n), label=n % 3) for n in range(100)]

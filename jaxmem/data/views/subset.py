@@ -29,7 +29,7 @@ class Subset(Source):
         if whole.blocks is not None and whole.locality is not None:
             spans = itertools.pairwise(whole.blocks.starts)
             sizes = [int(keep[start:stop].sum()) for start, stop in spans]
-            self.blocks = Blocks(sizes, whole.blocks.resample, whole.blocks.edition)
+            self.blocks = Blocks(sizes, whole.blocks.resample)
             self.locality = self.blocks.locality
 
     @functools.cached_property

@@ -13,6 +13,8 @@ import numpy as np
 import tensorflow_datasets as tfds
 from tensorflow_datasets.proto import tf_example_pb2
 
+from jaxmem.data.splits import Request
+from jaxmem.data.order import Blocks
 from jaxmem.data.source import NO_CAPTION, BadRecord, Example, Source, attempt
 from jaxmem.data.storage import files
 from jaxmem.data.tables import columns
@@ -20,6 +22,7 @@ from jaxmem.data.tfds import digit_strips  # noqa: F401  It tells TFDS of its da
 from jaxmem.data.tfds.tfrecord import TfRecords
 from jaxmem.errors import UserError, unknown
 
+_Builder = tfds.core.DatasetBuilder
 _FORMAT = tfds.core.FileFormat.ARRAY_RECORD
 _PLAIN_FEATURES = (tfds.features.Image, tfds.features.Text, tfds.features.ClassLabel)
 
@@ -34,9 +37,12 @@ class TfdsSource(Source):
 
     reads_in_bulk = True
 
-    def __init__(self, builder: Any, split: str, records: Any, keys: dict[str, str]) -> None:
-        self.split, self._name, self._records = split, builder.name, records
-        self._features, self._captioned = builder.info.features, keys.get("caption") != NO_CAPTION
+    def __init__(self, builder: _Builder, split: str, records: Any, keys: dict[str, str]) -> None:
+        self.split = split
+        self._name = builder.name
+        self._records = records
+        self._features = builder.info.features
+        self._captioned = keys.get("caption") != NO_CAPTION
         self._keys = {role: key for role, key in keys.items() if self._captioned or role == "image"}
         features = list(_feature_names(self._features))
         for key in self._keys.values():
@@ -85,9 +91,6 @@ class TfdsSource(Source):
             raise BadRecord("empty file")
         if self._captioned and isinstance(example.get("caption"), bytes | list | np.ndarray):
             texts = np.ravel(np.asarray(example["caption"], object)).tolist()
-            texts = [
-                t.decode(errors="surrogateescape") if isinstance(t, bytes) else t for t in texts
-            ]
             example["caption"] = columns.caption_of(texts)
         return example
 
@@ -105,13 +108,16 @@ class TfdsSource(Source):
 class TfRecordSource(TfdsSource):
     """A split stored as TFRecord files, which are trained on shard by shard."""
 
-    def __init__(self, builder: Any, split: str, keys: dict[str, str], edition: int) -> None:
-        records = TfRecords(builder.info.splits[split].file_instructions, edition)
+    blocks: Blocks
+
+    def __init__(self, builder: _Builder, split: str, keys: dict[str, str]) -> None:
+        records = TfRecords(builder.info.splits[split].file_instructions)
         super().__init__(builder, split, records, keys)
-        self.blocks, self.locality = records.blocks, records.blocks.locality
+        self.blocks = records.blocks
+        self.locality = records.blocks.locality
 
     def read(self, indices: Sequence[int]) -> Sequence[Example | BadRecord]:
-        return Source.read(self, indices)
+        return Source.read(self, indices)  # One by one, as each may have its own fault.
 
     def expect(self, index: int) -> None:
         self._records.expect(index)
@@ -127,10 +133,10 @@ class TfRecordSource(TfdsSource):
         return f"{file.path}, record {place}"
 
 
-def open_tfds(data: Mapping[str, Any]) -> TfdsSource:
+def open_tfds(data: Request) -> TfdsSource:
     """Opens a split, or a slice such as `train[:10%]`, preparing the data set if needed."""
-    name, folder = data["name"], data["data_dir"]
-    data_dir = os.path.expanduser(folder or os.environ.get("TFDS_DATA_DIR", "")) or None
+    name = data.name
+    data_dir = os.path.expanduser(data.data_dir or os.environ.get("TFDS_DATA_DIR", "")) or None
     builder = _builder(name, data_dir)
     if not _is_prepared(builder):
         _prepare(builder)
@@ -138,7 +144,7 @@ def open_tfds(data: Mapping[str, Any]) -> TfdsSource:
     return _open_split(builder, data)
 
 
-def open_prepared(folder: str, data: Mapping[str, Any]) -> TfdsSource:
+def open_prepared(folder: str, data: Request) -> TfdsSource:
     """Opens the folder that holds `dataset_info.json`, which needs no code for the data set."""
     try:
         builder = tfds.builder_from_directory(folder)
@@ -147,22 +153,24 @@ def open_prepared(folder: str, data: Mapping[str, Any]) -> TfdsSource:
     return _open_split(builder, data)
 
 
-def _open_split(builder: Any, data: Mapping[str, Any]) -> TfdsSource:
-    name, split = builder.name, data["split"]
+def _open_split(builder: _Builder, data: Request) -> TfdsSource:
+    name = builder.name
+    split = data.split
     try:
         count = builder.info.splits[split].num_examples
     except (AssertionError, KeyError, ValueError):
         raise unknown(f"split of {name}:", split, builder.info.splits) from None
     if not count:
         raise UserError(f"The split {split!r} of {name} has no examples. Take a larger slice.")
-    keys = {role: key for role in ("image", "caption") if (key := data[f"{role}_key"])}
+    given = {"image": data.image_key, "caption": data.caption_key}
+    keys = {role: key for role, key in given.items() if key}
     formats = builder.info.available_file_formats()
     if _FORMAT in formats:
         raw_bytes = tfds.decode.DeserializeMethod.RAW_BYTES
         records = builder.as_data_source(split, deserialize_method=raw_bytes).data_source
         return TfdsSource(builder, split, records, keys)
     if builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
-        return TfRecordSource(builder, split, keys, data["edition"])
+        return TfRecordSource(builder, split, keys)
     raise UserError(
         f"{builder.data_dir} is in neither the array_record nor the TFRecord format. Prepare it "
         f"in another data_dir with `tfds build {name} --file_format=array_record`."
@@ -180,7 +188,7 @@ def _feature_names(feature: Any, prefix: str = "") -> Iterator[str]:
         yield prefix[:-1]
 
 
-def _builder(name: str, data_dir: str | None) -> Any:
+def _builder(name: str, data_dir: str | None) -> _Builder:
     try:
         return tfds.builder(name, data_dir=data_dir, try_gcs=False)
     except tfds.core.DatasetNotFoundError:
@@ -189,12 +197,12 @@ def _builder(name: str, data_dir: str | None) -> Any:
         raise UserError(f"Cannot open the data set {name!r}: {error}") from None
 
 
-def _is_prepared(builder: Any) -> bool:
+def _is_prepared(builder: _Builder) -> bool:
     """Like `builder.is_prepared`, which logs a warning whenever the answer is no."""
     return builder.data_path.exists() and builder.is_prepared()
 
 
-def _prepare(builder: Any) -> None:
+def _prepare(builder: _Builder) -> None:
     """Downloads and writes the data set, unless another process does so first."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
@@ -202,7 +210,8 @@ def _prepare(builder: Any) -> None:
             tfds.disable_progress_bar()
             stack.callback(tfds.enable_progress_bar)
         try:
-            if "://" not in (root := os.fspath(builder.data_dir_root)):  # Stores have no locks.
+            root = os.fspath(builder.data_dir_root)
+            if "://" not in root:  # Stores have no locks.
                 stack.enter_context(filelock.FileLock(f"{root}/.{builder.name}.lock"))
             if not _is_prepared(builder):
                 builder.download_and_prepare(

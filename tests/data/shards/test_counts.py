@@ -13,7 +13,7 @@ from jaxmem.data import open_source, parse_pp
 from jaxmem.data import source as records
 from jaxmem.data.loader.stream import Stream
 from jaxmem.data.opening import open_for_training
-from jaxmem.data.shards import counts, shard_index
+from jaxmem.data.shards import counts, tar_index
 from jaxmem.errors import UserError
 
 SIZES = [3, 5, 4, 2] * 5
@@ -29,8 +29,8 @@ def folder(tmp_path):
 @pytest.fixture
 def indexed(monkeypatch):
     """Lists the shards that are scanned."""
-    scanned, members = [], shard_index._members
-    monkeypatch.setattr(shard_index, "_members", lambda f, x: scanned.append(x) or members(f, x))
+    scanned, members = [], tar_index._members
+    monkeypatch.setattr(tar_index, "_members", lambda f, x: scanned.append(x) or members(f, x))
     return scanned
 
 
@@ -91,8 +91,7 @@ def test_without_counts_one_shard_is_read_and_the_estimate_is_announced(
     assert (source.blocks.sizes[:9], len(indexed)) == ([40] * 9, 1)
     assert source.blocks.sizes[9] == pytest.approx(20, abs=3)
     assert "are an estimate" in caplog.text
-    for keys in dict(num_examples="exact"), dict(edition=1):
-        assert len(open_for_training(dict(path=tmp_path, **keys))) == 380
+    assert len(open_for_training(dict(path=tmp_path, num_examples="exact"))) == 380
 
 
 @pytest.mark.parametrize("files", [{}, {"sizes.json": "[1"}, stated("open_clip", [7] * 16)])
@@ -162,7 +161,7 @@ def test_with_the_true_total_each_example_comes_once_an_epoch(tmp_path, indexed,
     assert len(indexed) <= 4
     assert sorted(epoch(source, 2)) == sorted(epoch(source)) == expected
     assert epoch(source, 1) != epoch(source)
-    assert sorted(epoch(open_for_training(data | dict(edition=2)))) != expected
+    assert sorted(epoch(open_for_training(data | dict(estimate_counts=True)))) != expected
 
 
 def test_uneven_shards_in_a_bucket_are_counted_first(tmp_path):

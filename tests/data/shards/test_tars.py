@@ -9,7 +9,7 @@ from source_files import pairs, pairs_at, shard, tar, write
 from jaxmem.data import order
 from jaxmem.data import source as records
 from jaxmem.data.opening import open_source
-from jaxmem.data.shards import shard_index
+from jaxmem.data.shards import tar_index
 from jaxmem.data.storage import index_cache
 from jaxmem.errors import UserError
 
@@ -141,7 +141,7 @@ def test_the_index_is_built_once_and_again_after_a_change(saved, monkeypatch):
     pickled = pickle.dumps(open_source(dict(path=path)))
     index_cache.index_of.cache_clear()
     with monkeypatch.context() as patch:
-        patch.delattr(shard_index, "_members")
+        patch.delattr(tar_index, "_members")
         assert pairs(pickle.loads(pickled)) == pairs_at(path) == matched("a", "b")
     assert pairs_at(saved(shard("defghijk"))) == matched(*"defghijk")
 

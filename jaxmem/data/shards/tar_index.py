@@ -12,7 +12,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from jaxmem.data import checksums, splits
+from jaxmem.data.views import checksums
+from jaxmem.data import splits
 from jaxmem.data.pixels import images
 from jaxmem.data.source import MAX_RECORD_BYTES, NO_CAPTION
 from jaxmem.data.storage import files
@@ -52,7 +53,7 @@ def build_index(file: File, image_key: str, caption_key: str, where: str) -> Ind
         if members and caption is None:
             raise _no_pairs(where, [name for name, _ in members], samples, image_key)
         samples = _mark_truncation(stream, samples, file.size)
-        prints = [_fingerprint(stream, sample, image_key) for sample in samples]
+        sums = [_checksum(stream, sample, image_key) for sample in samples]
         marks = _split_marks(stream, samples)
     if not marks.size and not splits.mark(os.path.basename(where)):
         marks = np.array(splits.folder_marks(sample.key for sample in samples), str)
@@ -61,7 +62,7 @@ def build_index(file: File, image_key: str, caption_key: str, where: str) -> Ind
     return {
         "keys": np.array([os.fsencode(sample.key) for sample in samples], bytes),
         "faults": np.array([FAULTS.index(sample.fault) for sample in samples], np.uint8),
-        "fingerprints": np.array(prints, np.uint32),
+        "checksums": np.array(sums, np.uint32),
         "marks": marks,
         "starts": np.cumsum([0] + [len(sample.members) for sample in samples], dtype=np.uint32),
         "members": np.array(rows, [("field", "u4"), ("offset", "i8"), ("size", "i8")]),
@@ -86,6 +87,7 @@ def json_fields(data: bytes) -> dict[str, Any]:
 
 
 def _members(stream: IO[bytes], where: str) -> list[tuple[str, Member]]:
+    """Returns the name and place of each file. A link has the place of what it points to."""
     try:
         archive = tarfile.open(fileobj=stream, mode="r:")  # noqa: SIM115 (the stream is ours)
     except tarfile.TarError as error:
@@ -112,19 +114,19 @@ def _members(stream: IO[bytes], where: str) -> list[tuple[str, Member]]:
     return [(name, follow(member)) for name, member in found if not files.is_hidden(name)]
 
 
-def _split(name: str, chosen: list[str]) -> tuple[str, str]:
+def _key_and_field(name: str, chosen: list[str]) -> tuple[str, str]:
     """Returns the key and the field. A key may have dots: `a.v2.jpg` goes with `a.v2.txt`."""
     field = next((f for f in chosen if name.lower().endswith(f".{f}")), files.suffix(name))
     return (name[: -len(field) - 1] if field else name), field
 
 
 def _samples(members: list[tuple[str, Member]], image_key: str, caption_key: str) -> list[Sample]:
-    """Pairs by name over the whole shard, so the order of its members does not matter."""
+    """Groups the members by name over the whole shard, so that their order does not matter."""
     chosen = [key for key in f"{image_key};{caption_key}".lower().split(";") if key]
     names = {name for name, _ in members}
     runs: dict[str, list[dict[str, Member]]] = collections.defaultdict(lambda: [{}])
     for name, member in members:
-        key, field = _split(name, chosen)
+        key, field = _key_and_field(name, chosen)
         if key in names and files.suffix(key) in images.SUFFIXES:  # As in a.jpg.txt.
             key = posixpath.splitext(key)[0]
         if field in runs[key][-1]:
@@ -136,11 +138,11 @@ def _samples(members: list[tuple[str, Member]], image_key: str, caption_key: str
     for key, repeats in runs.items():
         # When repeats of a key differ in their fields, nothing says which belong together.
         fault = "repeated name" if any(r.keys() != repeats[0].keys() for r in repeats) else ""
-        note = posixpath.basename(key).lower() in _NOTES
+        is_note = posixpath.basename(key).lower() in _NOTES
         samples += [
             Sample(key, fields, fault)
             for fields in repeats
-            if image_field(fields, image_key) or (not note and fields.keys() & set(_TEXTS))
+            if image_field(fields, image_key) or (not is_note and fields.keys() & set(_TEXTS))
         ]
     return samples
 
@@ -158,7 +160,8 @@ def _fold_extras(
         owners = runs.get(folder + slash + stem, [])
         if not dot or repeats or len(owners) != 1 or not image_field(owners[0], image_key):
             continue
-        if not (image_field(fields, image_key) and (texts is None or fields.keys() & texts)):
+        is_own_sample = image_field(fields, image_key) and (texts is None or fields.keys() & texts)
+        if not is_own_sample:
             owners[0].update({f"{middle}.{field}": member for field, member in fields.items()})
             del runs[key]
 
@@ -191,10 +194,11 @@ def _find_caption(
 
 
 def _no_pairs(where: str, names: list[str], samples: list[Sample], image_key: str) -> UserError:
-    pictured = any(image_field(sample.members, image_key) for sample in samples)
+    has_images = any(image_field(sample.members, image_key) for sample in samples)
     kinds = collections.Counter(files.suffix(name) for name in names).most_common(8)
+    lacking = "captions for its images" if has_images else "images"
     return UserError(
-        f"{where} has no {'captions for its images' if pictured else 'images'}. Members found: "
+        f"{where} has no {lacking}. Members found: "
         f"{', '.join(f'{count} .{kind}' for kind, count in kinds)}, such as "
         f"{', '.join(names[:4])}. A sample is like a.jpg with a.txt. data.image_key and "
         f"data.caption_key choose other members; data.caption_key={NO_CAPTION} takes images alone."
@@ -202,6 +206,7 @@ def _no_pairs(where: str, names: list[str], samples: list[Sample], image_key: st
 
 
 def _mark_truncation(stream: IO[bytes], samples: list[Sample], size: int) -> list[Sample]:
+    """Returns the samples with a fault on those that are cut, or one more if the end is lost."""
     cut = [any(m.offset + m.size > size for m in sample.members.values()) for sample in samples]
     if any(cut):
         pairs = zip(samples, cut, strict=True)
@@ -212,7 +217,7 @@ def _mark_truncation(stream: IO[bytes], samples: list[Sample], size: int) -> lis
     return samples
 
 
-def _fingerprint(stream: IO[bytes], sample: Sample, image_key: str) -> int:
+def _checksum(stream: IO[bytes], sample: Sample, image_key: str) -> int:
     image = sample.members.get(image_field(sample.members, image_key) or "", Member(0, 0))
     return checksums.checksum(stream, *image)
 

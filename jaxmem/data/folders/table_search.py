@@ -9,13 +9,14 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxmem.data.splits import Request
 from jaxmem.data import splits
 from jaxmem.data.folders import leftovers
 from jaxmem.data.folders.listing import Listing, outside_of, some, stem
 from jaxmem.data.storage import files
 from jaxmem.data.tables import annotations, table
 from jaxmem.data.tables.table import TableSource
-from jaxmem.data.tables.table_file import TableFile
+from jaxmem.data.tables.file import TableFile
 from jaxmem.errors import UserError
 
 _LABELS = re.compile(r"\b(label|class)", re.IGNORECASE)
@@ -27,11 +28,11 @@ _CAPTIONS = re.compile(r"caption|text|title|description|prompt|sentence", re.IGN
 
 
 def open_metadata(
-    listing: Listing, name: str, folders: Sequence[str], data: Mapping[str, Any]
+    listing: Listing, name: str, folders: Sequence[str], data: Request
 ) -> TableSource | None:
     """Opens the folder's own `metadata.*`, with that of subfolders which it does not cover."""
     [top] = table.open_files(listing.whole([name]), data)
-    _is_located(top, set(listing.whole(listing.images)))
+    _locate_images(top, set(listing.whole(listing.images)))
     below = [x for x in _metadata(outside_of(folders, listing.others)) if "/" in x]
     if below:
         covered = set(map(os.path.dirname, TableSource([top], data).image_paths()))
@@ -40,24 +41,25 @@ def open_metadata(
     return _source(listing, tables, tables, folders, data)
 
 
-def search(listing: Listing, folders: Sequence[str], data: Mapping[str, Any]) -> TableSource | None:
+def search(listing: Listing, folders: Sequence[str], data: Request) -> TableSource | None:
     """Opens the tables outside the splits' `folders` that give the images captions, if any do."""
     names = outside_of(folders, listing.others)
-    tables = _usable(listing, _metadata(names), data)
-    found = tables or _usable(listing, _likely(listing, names, data["caption_key"]), data)
+    metadata = _usable(listing, _metadata(names), data)
+    found = metadata or _usable(listing, _likely(listing, names, data.caption_key), data)
     by_name = {x.path[len(listing.path) + 1 :]: x for x in found}
     named = splits.among(by_name)
-    if not tables and all(map(splits.kind, by_name)):
+    if not metadata and all(map(splits.kind, by_name)):
         named = list(by_name)
-    split, chosen = data["split"], list(by_name)
+    split = data.split
+    chosen = list(by_name)
     if named:
         if not splits.matching(named, split) and splits.matching(folders, split):
             return None
         chosen = splits.choose(named, data, listing.path)
     is_split = bool(named)
-    if chosen and not (named or tables or folders):
+    if chosen and not (named or metadata or folders):
         chosen, is_split = splits.choose_files(chosen, data, listing.path)
-    takes_all = bool(tables) or split == splits.ALL
+    takes_all = bool(metadata) or split == splits.ALL
     if not takes_all and not _are_parts_of_one([by_name[name] for name in chosen]):
         if not named:
             listing.notes.append(
@@ -73,7 +75,7 @@ def search(listing: Listing, folders: Sequence[str], data: Mapping[str, Any]) ->
     if source is None:
         return None
     logging.getLogger(__name__).info("Reading %s through %s.", listing.path, some(chosen))
-    if source.class_names and len(own) < len(found) and (named or data["edition"] > 2):
+    if source.class_names and len(own) < len(found) and (named or not data.ignore_marks):
         source.renumber(TableSource(found, data).class_names or source.class_names)
     source.leave_out_images_of([x for x in found if x not in own], data)
     return source
@@ -84,19 +86,16 @@ def _source(
     own: list[TableFile],
     found: list[TableFile],
     folders: Sequence[str],
-    data: Mapping[str, Any],
+    data: Request,
     is_split: bool = False,
 ) -> TableSource | None:
     """Returns the rows of `own` that are in the split, and counts images that no table names."""
-    source, split = TableSource(own, data), data["split"]
+    source = TableSource(own, data)
+    split = data.split
     if is_split:
         source.split = split
     elif not annotations.select_split(source, data) and folders and not _names_it(source, data):
-        roots = {folder: _plain(f"{listing.path}/{folder}") + "/" for folder in folders}
-        homes = [
-            next((folder for folder, root in roots.items() if path.startswith(root)), "")
-            for path in map(_plain, source.image_paths())
-        ]
+        homes = _split_folder_of_each(source, listing, folders)
         if any(homes):
             wanted = splits.one(folders, data, listing.path)
             source.keep(home == wanted or (not home and split == "train") for home in homes)
@@ -111,12 +110,21 @@ def _source(
     return source
 
 
-def _names_it(source: TableSource, data: Mapping[str, Any]) -> bool:
+def _split_folder_of_each(source: TableSource, listing: Listing, folders: Sequence[str]) -> list[str]:
+    """Returns which of the `folders` has each row's image, or "" if none does."""
+    roots = {folder: _plain(f"{listing.path}/{folder}") + "/" for folder in folders}
+    return [
+        next((folder for folder, root in roots.items() if path.startswith(root)), "")
+        for path in map(_plain, source.image_paths())
+    ]
+
+
+def _names_it(source: TableSource, data: Request) -> bool:
     """Whether a column names the split, which then counts for more than the images' folders."""
-    if data["edition"] < 3:
+    if data.ignore_marks:
         return False
     cells = set(source.split_marks().tolist())
-    return len(cells) > 1 and bool(splits.matching(cells, data["split"], data["edition"]))
+    return len(cells) > 1 and bool(splits.asked_for(cells, data))
 
 
 def _metadata(names: Sequence[str]) -> list[str]:
@@ -130,29 +138,34 @@ def _likely(listing: Listing, names: Sequence[str], caption_key: str) -> list[st
     stems = {x for name in map(posixpath.basename, listing.images) for x in (name, stem(name))}
     alike = collections.defaultdict(list)
     for name in names:
-        if _TABLE.search(name) and stem(base := posixpath.basename(name)) not in stems:
+        base = posixpath.basename(name)
+        if _TABLE.search(name) and stem(base) not in stems:
             alike[re.sub(r"\d+", "", base)].append(name)
-    likely, wants_labels = [], bool(alike) and _has_no_classes(listing)
+    wants_labels = bool(alike) and _has_no_classes(listing)
+    likely = []
     for base in sorted(alike, key=lambda base: alike[base][0].count("/"))[:_MAX_NAMES]:
         text = leftovers.ends_of(f"{listing.path}/{alike[base][0]}")
         words = _JSON_CAPTIONS if files.suffix(base) == "json" else _CAPTIONS
-        labels = wants_labels and _LABELS.search(text.partition("\n")[0])
-        if words.search(text) or labels or "\0" in text or (caption_key and caption_key in text):
+        has_labels = wants_labels and _LABELS.search(text.partition("\n")[0])
+        has_key = caption_key and caption_key in text
+        is_compressed = "\0" in text
+        if words.search(text) or has_labels or has_key or is_compressed:
             likely += alike[base]
     return sorted(likely)
 
 
-def _usable(listing: Listing, names: list[str], data: Mapping[str, Any]) -> list[TableFile]:
+def _usable(listing: Listing, names: list[str], data: Request) -> list[TableFile]:
     """Returns the tables that describe images which exist, and notes why others fail."""
     known = set(listing.whole(listing.images)) if names else set()
-    usable, faults = [], {}
+    usable = []
+    faults = {}
     for name, found in zip(names, table.try_files(listing.whole(names), data), strict=True):
         if isinstance(found, UserError):
             faults[name] = found
             continue
-        _, caption, label = found.layout.columns
+        _, caption, label = found.format.columns
         if caption or (label and (_metadata([name]) or _has_no_classes(listing))):
-            if _is_located(found, known):
+            if _locate_images(found, known):
                 usable.append(found)
             elif len(found):
                 listing.notes.append(f"{found.path} is not used, as its images were not found.")
@@ -172,7 +185,8 @@ def _has_no_classes(listing: Listing) -> bool:
     return len(tops - set(listing.split_folders())) < 2
 
 
-def _is_located(found: TableFile, known: set[str]) -> bool:
+def _locate_images(found: TableFile, known: set[str]) -> bool:
+    """Returns whether the table's images exist, and points it at them if they are elsewhere."""
     beside = any(f"{found.folder}/{name}" in known for name in found.first_images)
     return beside or annotations.find_images(found)
 

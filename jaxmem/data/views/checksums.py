@@ -13,7 +13,7 @@ import tqdm
 
 from jaxmem.data.source import Source
 from jaxmem.data.storage import files, index_cache
-from jaxmem.data.subset import Subset
+from jaxmem.data.views.subset import Subset
 
 _MIDDLE_BYTES = 4096
 

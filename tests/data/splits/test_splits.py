@@ -114,7 +114,7 @@ def test_a_split_column_is_honoured(put, layout):
 def test_other_spellings_of_the_column(put, column, cells, expected):
     put(IMAGES | {"t.csv": csv("abcd", **{column: cells.split(",")})})
     assert trained("t.csv") == expected
-    assert trained("t.csv", edition=2) == "abcd"
+    assert trained("t.csv", ignore_marks=True) == "abcd"
 
 
 def test_several_columns_are_read_together(put):
@@ -149,7 +149,7 @@ def test_an_image_that_is_in_both_splits_is_only_tested(put, caplog, path, conte
     put(IMAGES | contents)
     assert (trained(path), scored(path, "test")) == ("b", "ac")
     assert "Left out 1 training examples" in caplog.text
-    assert "a" in trained(path, edition=2)
+    assert "a" in trained(path, ignore_marks=True)
 
 
 def test_splits_of_the_captions_alone_keep_their_images(put, caplog):
@@ -235,7 +235,7 @@ def test_patterns_and_folders_leave_test_data_out_and_say_so(put, caplog, layout
 def test_an_archive_of_both_splits_keeps_them_apart(put):
     put(dict.fromkeys(("all.tar", "train.tar"), shard(["train/a", "val/b"])))
     assert (trained("all.tar"), scored("all.tar", "val")) == ("train/a", "val/b")
-    assert trained("train.tar") == trained("all.tar", edition=2) == "train/aval/b"
+    assert trained("train.tar") == trained("all.tar", ignore_marks=True) == "train/aval/b"
 
 
 def test_two_folders_of_masks_have_splits(put):
@@ -248,7 +248,7 @@ def test_what_is_named_outright_is_trained_on(put):
     put(BY_NAME["shards"][1] | {"val/0.tar": shard("c"), "test.parquet": parquet("d")})
     assert trained("w/test-000.tar") == trained("w/test-*.tar") == trained("w", split="test") == "b"
     assert trained("w/{train,test}-*.tar") == trained("w/*.tar::w/test-000.tar") == "ab"
-    assert trained("w/*.tar", edition=2) == "ab"
+    assert trained("w/*.tar", ignore_marks=True) == "ab"
     put({"x/train/train-0.tar": shard("a"), "x/test/test-0.tar": shard("b")})
     assert trained("x/{train,test}/*.tar") == "ab"
     put(IN_FOLDERS | {"train.csv": ROWS_IN_FOLDERS})
@@ -306,7 +306,7 @@ def test_the_share_is_held_out_of_whichever_split_is_trained_on(put, split):
     run = dict(path=".", split=split, holdout=0.1)
     assert images(open_source(for_evaluator(run, dict(split=split)))) == train
     assert len(open_source(for_evaluator(run, dict(split="test")))) == 200
-    assert len(open_for_training(run | dict(edition=2))) == 200
+    assert len(open_for_training(run | dict(simple_holdout=True))) == 200
 
 
 @pytest.mark.parametrize(
@@ -321,14 +321,14 @@ def test_an_image_that_is_stored_twice_is_on_one_side(put, path):
     assert not set(train) & set(heldout)
     assert sorted(train + heldout) == sorted(KEYS * 2)
     assert 25 < len(set(heldout)) < 55
-    assert set.intersection(*map(set, sides(path=path, holdout=0.2, edition=2)))
+    assert set.intersection(*map(set, sides(path=path, holdout=0.2, simple_holdout=True)))
 
 
-def test_without_copies_the_held_out_images_are_those_of_earlier_editions(put):
+def test_without_copies_the_held_out_images_are_those_of_a_simple_holdout(put):
     middle = " " * 5000  # They differ only at their ends, which a checksum does not see.
     put({f"img/{key}.jpg": key + middle + key for key in KEYS} | {"t.csv": csv(KEYS)})
     for path in ("t.csv", "img"):
-        assert sides(path=path, holdout=0.2) == sides(path=path, holdout=0.2, edition=2)
+        assert sides(path=path, holdout=0.2) == sides(path=path, holdout=0.2, simple_holdout=True)
 
 
 def test_a_placeholder_does_not_take_the_data_to_one_side(put, caplog):

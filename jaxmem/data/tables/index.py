@@ -17,11 +17,11 @@ from jaxmem.data.source import BadRecord
 from jaxmem.data.storage import files
 from jaxmem.data.storage.files import File
 from jaxmem.data.tables import columns
-from jaxmem.data.tables.table_text import ENCODING_HINT
+from jaxmem.data.tables.text import ENCODING_HINT
 from jaxmem.errors import UserError
 
 SPAN = struct.Struct("<QII")
-"""A row's offset, size and line."""
+"""How an index stores a `Span`."""
 
 _HEADER_WITHIN_LINES = 30
 _FIRST_IMAGES = 8
@@ -34,7 +34,15 @@ _PLAIN_TEXT = re.compile(rb'[^",\t;|\r\n ][^",\t;|\r\n]*')
 csv.field_size_limit(2**31 - 1)  # A row's size is checked when it is read.
 
 
-class Layout(NamedTuple):
+class Span(NamedTuple):
+    """Where a row is: its first byte, its number of bytes, and its first line."""
+
+    offset: int
+    size: int
+    line: int
+
+
+class Format(NamedTuple):
     """How rows are written. JSON Lines has no `delimiter`."""
 
     delimiter: str
@@ -58,7 +66,8 @@ class Layout(NamedTuple):
         if any(cell.strip() for cell in cells[len(self.names) :]):
             raise BadRecord("more cells than columns", f"quote text that has {self.delimiter!r}")
         row: dict[str, Any] = dict(zip(self.names, cells + [""] * len(self.names), strict=False))
-        if caption := self.columns.caption:
+        caption = self.columns.caption
+        if caption:
             row[caption] = columns.listed(row[caption])
         return row
 
@@ -76,13 +85,24 @@ class Layout(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """What a pass over all rows finds. `strays` are the labels in rows with too many cells."""
+    """What a pass over all rows finds."""
 
-    layout: Layout
+    format: Format
     rows: int
     labels: list[str]
-    strays: list[str]
     first_images: list[str]
+
+
+class _Header(NamedTuple):
+    """A line that may be the header, as one delimiter splits it."""
+
+    line: int
+    delimiter: str
+    names: tuple[str, ...]
+    has_image: bool
+
+    def likelihood(self) -> tuple[bool, bool, int, int]:
+        return len(self.names) > 1, self.has_image, -self.line, len(self.names)
 
 
 class _Lines:
@@ -92,14 +112,16 @@ class _Lines:
     """
 
     def __init__(self, stream: IO[bytes], where: str) -> None:
-        self._stream, self.where = stream, where
+        self._stream = stream
+        self.where = where
         self.start = self.end = self.number = 0
 
     def __iter__(self) -> Iterator[str]:
         limit = records.MAX_RECORD_BYTES
         try:
             for line in self._stream:
-                self.end, self.number = self.end + len(line), self.number + 1
+                self.end += len(line)
+                self.number += 1
                 oversized = self.end - self.start > limit
                 yield (_PLAIN_TEXT.sub(b"x", line) if oversized else line).decode()
         except UnicodeDecodeError:
@@ -115,118 +137,131 @@ class _Lines:
             yield line
 
 
-def find_layout(file: File, image_key: str, caption_key: str, where: str) -> Layout:
+def find_format(file: File, image_key: str, caption_key: str, where: str) -> Format:
     """Finds the header, below any title, and the delimiter that splits it into known names."""
     with file.open() as stream:
         head = _Lines(stream, where).head(_HEADER_WITHIN_LINES)
         lines = [line.removeprefix("\ufeff") for line in head]
     content = [line.strip() for line in lines if _is_content(line)]
     if content and content[0].startswith("{"):
-        rows = list(filter(None, map(_json_object, content)))
-        if not rows:
-            raise UserError(
-                f"{where} is not JSON Lines, which has one whole object on each line, or a whole "
-                "file of COCO or Karpathy annotations."
-            )
-        keys = [key for shape in reversed(dict.fromkeys(map(tuple, rows))) for key in shape]
-        names = tuple({columns.canonical(key): key for key in keys}.values())
-        return Layout("", names, columns.choose(names, image_key, caption_key, where), 0)
-    headers: list[tuple[bool, bool, int, int, str, tuple[str, ...]]] = []
-    for number, line in enumerate(lines, 1):
-        for delimiter in ",\t;|":
-            if names := _header_cells(line, delimiter):
-                image = bool(columns.candidates(names, "image", image_key))
-                headers.append((len(names) > 1, image, -number, len(names), delimiter, names))
-        if any(split and image for split, image, *_ in headers[-4:]):
-            break
-    if not headers:
-        raise UserError(f"{where} is empty. It needs a header such as `image,caption`, and rows.")
-    _, _, before, _, delimiter, names = max(headers, key=lambda header: header[:4])
-    return Layout(delimiter, names, columns.choose(names, image_key, caption_key, where), -before)
+        names = _json_names(content, where)
+        return Format("", names, columns.choose(names, image_key, caption_key, where), 0)
+    header = _find_header(lines, image_key, where)
+    chosen = columns.choose(header.names, image_key, caption_key, where)
+    return Format(header.delimiter, header.names, chosen, header.line)
 
 
-def scan(file: File, layout: Layout, out: IO[bytes], where: str) -> Scan:
+def scan(file: File, form: Format, out: IO[bytes], where: str) -> Scan:
     """Writes the `SPAN` of each row that is not blank."""
     try:
-        return _scan(file, layout, out, where)
+        return _scan(file, form, out, where)
     except UserError:
-        if layout.delimiter != "\t":
+        if form.delimiter != "\t":
             raise
         # Many programs write tabs and never quote, so a quotation mark is just a character.
         out.seek(0)
         out.truncate()
-        return _scan(file, layout._replace(quoted=False), out, where)
+        return _scan(file, form._replace(quoted=False), out, where)
 
 
-def column(file: File, layout: Layout, name: str, where: str) -> Iterator[str]:
+def column(file: File, form: Format, name: str, where: str) -> Iterator[str]:
     """Yields a column's text in each row, far faster than reading the rows one by one."""
-    return (_cell(row, layout, name) for _, row in _rows(file, layout, where))
+    return (_cell(row, form, name) for _, row in _rows(file, form, where))
 
 
-def all_names(file: File, layout: Layout, where: str) -> list[str]:
+def all_names(file: File, form: Format, where: str) -> list[str]:
     """Returns every column. In JSON Lines, a field may first occur long after the first rows."""
-    names = dict.fromkeys(layout.names)
-    if not layout.delimiter:
-        for _, row in _rows(file, layout, where):
+    names = dict.fromkeys(form.names)
+    if not form.delimiter:
+        for _, row in _rows(file, form, where):
             names.update(_json_object(row.removeprefix("\ufeff")) or {})
     return list(names)
 
 
-def _scan(file: File, layout: Layout, out: IO[bytes], where: str) -> Scan:
+def _json_names(lines: list[str], where: str) -> tuple[str, ...]:
+    """Returns the fields in some JSON lines, each as the earliest line spells it."""
+    rows = list(filter(None, map(_json_object, lines)))
+    if not rows:
+        raise UserError(
+            f"{where} is not JSON Lines, which has one whole object on each line, or a whole "
+            "file of COCO or Karpathy annotations."
+        )
+    keys = [key for shape in reversed(dict.fromkeys(map(tuple, rows))) for key in shape]
+    return tuple({columns.canonical(key): key for key in keys}.values())
+
+
+def _find_header(lines: list[str], image_key: str, where: str) -> _Header:
+    headers = []
+    for number, line in enumerate(lines, 1):
+        for delimiter in ",\t;|":
+            names = _header_cells(line, delimiter)
+            if names:
+                has_image = bool(columns.candidates(names, "image", image_key))
+                headers.append(_Header(number, delimiter, names, has_image))
+    if not headers:
+        raise UserError(f"{where} is empty. It needs a header such as `image,caption`, and rows.")
+    return max(headers, key=_Header.likelihood)
+
+
+def _scan(file: File, form: Format, out: IO[bytes], where: str) -> Scan:
     labels: set[str] = set()
-    strays: set[str] = set()
-    first: list[str] = []
-    image, _, label = layout.columns
-    for (offset, size, line), row in _rows(file, layout, where):
-        out.write(SPAN.pack(offset, min(size, 2**32 - 1), line % 2**32))
-        if size > records.MAX_RECORD_BYTES:
+    first_images: list[str] = []
+    image, _, label = form.columns
+    for span, row in _rows(file, form, where):
+        out.write(SPAN.pack(span.offset, min(span.size, 2**32 - 1), span.line % 2**32))
+        if span.size > records.MAX_RECORD_BYTES:
             continue
-        if len(first) < _FIRST_IMAGES:
-            first.append(_cell(row, layout, image)[:1024])
-        if label:
-            shifted = layout.delimiter and "".join(row[len(layout.names) :]).strip()
-            (strays if shifted else labels).add(_cell(row, layout, label))
-    return Scan(layout, out.tell() // SPAN.size, sorted(labels), sorted(strays), first)
+        if len(first_images) < _FIRST_IMAGES:
+            first_images.append(_cell(row, form, image)[:1024])
+        if label and not _has_extra_cells(row, form):
+            labels.add(_cell(row, form, label))
+    return Scan(form, out.tell() // SPAN.size, sorted(labels), first_images)
 
 
-def _rows(file: File, layout: Layout, where: str) -> Iterator[tuple[tuple[int, int, int], Any]]:
+def _has_extra_cells(row: Any, form: Format) -> bool:
+    return bool(form.delimiter and "".join(row[len(form.names) :]).strip())
+
+
+def _rows(file: File, form: Format, where: str) -> Iterator[tuple[Span, Any]]:
+    """Yields each row as a list of cells, or in JSON Lines as its text."""
     with file.open() as stream:
         lines = _Lines(stream, where)
-        yield from _csv_rows(lines, layout) if layout.delimiter else _json_rows(lines)
+        yield from _csv_rows(lines, form) if form.delimiter else _json_rows(lines)
 
 
-def _cell(row: Any, layout: Layout, name: str) -> str:
-    if layout.delimiter:
-        place = layout.names.index(name)
+def _cell(row: Any, form: Format, name: str) -> str:
+    if form.delimiter:
+        place = form.names.index(name)
         return row[place].strip() if place < len(row) else ""
     try:
-        cell = layout.parse(row).get(name)
+        cell = form.parse(row).get(name)
         return columns.text_of(cell.get("path") if isinstance(cell, dict) else cell)
     except BadRecord:
         return ""
 
 
-def _json_rows(lines: _Lines) -> Iterator[tuple[tuple[int, int, int], str]]:
+def _json_rows(lines: _Lines) -> Iterator[tuple[Span, str]]:
     for line in lines:
         if line.startswith("{") or _is_content(line):
-            yield (lines.start, lines.end - lines.start, lines.number), line
+            yield Span(lines.start, lines.end - lines.start, lines.number), line
         lines.start = lines.end
 
 
-def _csv_rows(lines: _Lines, layout: Layout) -> Iterator[tuple[tuple[int, int, int], list[str]]]:
-    done = len(list(lines.head(layout.header_lines)))
-    another_row = re.compile(rf"{_IMAGE_CELL}(?:{re.escape(layout.delimiter)}|$)", re.IGNORECASE)
-    header = list(layout.names)
+def _csv_rows(lines: _Lines, form: Format) -> Iterator[tuple[Span, list[str]]]:
+    done = len(list(lines.head(form.header_lines)))
+    another_row = re.compile(rf"{_IMAGE_CELL}(?:{re.escape(form.delimiter)}|$)", re.IGNORECASE)
+    header = list(form.names)
     try:
-        for cells in layout.reader(lines):
+        for cells in form.reader(lines):
             if lines.number > done + 1 and any(
                 another_row.search(line) for cell in cells for line in cell.split("\n")[1:]
             ):
                 raise csv.Error("a quotation runs on into the next rows")
-            comment = len(cells) == 1 < len(header) and not _is_content(cells[0])
-            if cells != header and not comment and "".join(cells).strip(" \t\xa0\x1a"):
-                yield (lines.start, lines.end - lines.start, done + 1), cells
-            lines.start, done = lines.end, lines.number
+            is_comment = len(cells) == 1 and len(header) > 1 and not _is_content(cells[0])
+            if cells != header and not is_comment and "".join(cells).strip(" \t\xa0\x1a"):
+                yield Span(lines.start, lines.end - lines.start, done + 1), cells
+            lines.start = lines.end
+            done = lines.number
     except csv.Error as error:
         raise UserError(
             f"{lines.where}, line {done + 1}: {error}. Put text that has a quotation mark or a "

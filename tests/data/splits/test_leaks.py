@@ -15,7 +15,7 @@ def data(tmp_path, monkeypatch):
 
 HELD = dict(split="heldout")
 TENTH = dict(path="a.csv", holdout=0.1)
-RELEASED = dict(holdout=0.1, edition=2)
+RELEASED = dict(holdout=0.1, ignore_marks=True, simple_holdout=True)
 
 
 @pytest.mark.parametrize(
@@ -25,17 +25,22 @@ RELEASED = dict(holdout=0.1, edition=2)
         (dict(path="a.csv"), HELD | dict(path="./a.csv", holdout=0.1), "held nothing out"),
         (dict(path="gone/a.csv"), HELD | TENTH, "held nothing out"),
         (dict(name="cats:1.0.0"), HELD | dict(name="cats", holdout=0.1), "held nothing out"),
-        (TENTH | dict(edition=1), HELD | TENTH, "edition=1"),
+        (TENTH | dict(simple_holdout=True), HELD | TENTH, "simple_holdout=True"),
+        (dict(path="both", plain_folder=True), dict(split="val"), "all of both"),
         (TENTH | dict(path="b.csv::a.csv"), HELD | TENTH, "the run's path"),
         (RELEASED | dict(path="both", split="Train"), HELD, "with split=Train"),
         (RELEASED | dict(path="only", split="val"), HELD, "with split=val"),
-        (dict(path="only", edition=2), dict(split="val"), "all of only"),
-        (dict(path="a.csv", edition=2), dict(split="test", edition=3), "all of a.csv"),
-        (dict(path="w/*.tar", edition=2), dict(path="w/test-0.tar"), "takes in"),
+        (dict(path="only", ignore_marks=True), dict(split="val"), "all of only"),
+        (
+            dict(path="a.csv", ignore_marks=True),
+            dict(split="test", ignore_marks=False),
+            "all of a.csv",
+        ),
+        (dict(path="w/*.tar", ignore_marks=True), dict(path="w/test-0.tar"), "takes in"),
         (dict(path="w/{0,test-0}.tar"), dict(path="w/test-*.tar"), "takes in"),
         (dict(path="a.csv", split="all"), dict(split="test"), "all of a.csv"),
         (dict(path="w/test-0.tar"), dict(split="test"), "all of w/test-0.tar"),
-        (dict(path="only", edition=2), dict(path="only/val"), "takes in"),
+        (dict(path="only", ignore_marks=True), dict(path="only/val"), "takes in"),
         (dict(path="w/*.tar"), dict(path="w/9.tar"), "shards that it left out"),
         (dict(path="w"), dict(path="w/9.tar"), "shards that it left out"),
         (dict(path="w/{0..8}.tar"), dict(path="w/{8..9}.tar"), "shards that it left out"),
@@ -57,11 +62,11 @@ def test_a_mistake_is_explained(train, scored, words):
         (TENTH, dict(split="train", holdout=0)),
         (TENTH, dict(path="a.csv")),
         (TENTH, HELD | dict(path="b.csv", holdout=0.5)),
-        (dict(path="both", split="val", holdout=0.1, edition=3), HELD),
+        (dict(path="both", split="val", holdout=0.1), HELD),
         (RELEASED | dict(path="both", split="val"), HELD),
         (RELEASED | dict(path="both"), dict(path="both/val")),
         (RELEASED | dict(path="both"), dict(split="val")),
-        (dict(path="w/*.tar", edition=3), dict(path="w/test-0.tar")),
+        (dict(path="w/*.tar"), dict(path="w/test-0.tar")),
         (dict(path="w/test-0.tar"), dict(path="w/test-0.tar")),
         (dict(path="w/{0..8}.tar"), dict(path="w/9.tar")),
         (dict(path="w/*.tar"), dict(path="w/0.tar")),
