@@ -29,9 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from jaxmem.loop.offline import evaluate
     from jaxmem.runtime import hosts
     from jaxmem.workdir import runs, storage_faults
-    from jaxmem.workdir.checkpoint import saved_steps
+    from jaxmem.workdir.checkpoint import chosen_step, saved_steps
     from jaxmem.workdir.reopening import reopen
-    from jaxmem.workdir.steps import chosen_step
 
     storage_faults.silence_orbax()
     step = chosen_step(runs.locate(args.workdir), args.step) if args.step else 0

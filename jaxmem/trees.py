@@ -6,6 +6,7 @@ from typing import Any
 __all__ = ["Tree", "flatten", "unflatten"]
 
 Tree = dict[str, Any]
+_MOST_LISTED = 12
 
 
 def flatten(tree: Mapping[str, Any], separator: str = "/") -> dict[str, Any]:
@@ -47,4 +48,6 @@ def describe_mismatch(found: dict[str, Any], wanted: dict[str, Any]) -> str:
         for name in sorted(found.keys() | wanted.keys(), key=lambda k: (k.startswith("optim"), k))
         if shape(found, name) != shape(wanted, name)
     ]
-    return "".join(lines[:12]) + (f"\n  and {len(lines) - 12} more" if len(lines) > 12 else "")
+    if len(lines) > _MOST_LISTED:
+        lines[_MOST_LISTED:] = [f"\n  and {len(lines) - _MOST_LISTED} more"]
+    return "".join(lines)

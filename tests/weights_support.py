@@ -11,7 +11,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from jaxmem.step.builder import Step
 from jaxmem.step.state import TrainState
-from jaxmem.workdir.checkpoint import Checkpoints
+from jaxmem.workdir.checkpointer import Checkpoints
 from jaxmem.workdir.runs import write_config
 
 SQUARE = {

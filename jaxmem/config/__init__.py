@@ -4,8 +4,8 @@ from jaxmem.config import limits
 from jaxmem.config.defaults import base_config
 from jaxmem.config.keys import Lever, Number, choice, size
 from jaxmem.config.levers import LOSS_LEVERS
-from jaxmem.config.load import completed, load_config, plain
-from jaxmem.config.values import checked, parse_arg
+from jaxmem.config.load import completed, load_config
+from jaxmem.config.values import checked, parse_arg, plain
 
 __all__ = [
     "LOSS_LEVERS",

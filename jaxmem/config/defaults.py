@@ -7,9 +7,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxmem.config import limits
-from jaxmem.config.keys import Choice, Lever, Number, choice, size
-from jaxmem.config.levers import ENGINE_LEVERS
+from jaxmem.config import levers, limits
+from jaxmem.config.keys import Choice, Lever, Number, choice, size, without_lever
 from jaxmem.runtime import plugins
 
 DEFAULT_TRAINER = "contrastive"
@@ -75,16 +74,21 @@ _KEYS: dict[str, Any] = {
 
 
 def _merge(base: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
-    both = [k for k in extra if isinstance(extra[k], Mapping) and isinstance(base.get(k), Mapping)]
-    levers = {  # A trainer that gives a lever another default keeps the rest of it.
-        key: dataclasses.replace(base[key], values=spec)
-        for key, spec in extra.items()
-        if isinstance(base.get(key), Lever) and not isinstance(spec, Lever)
-    }
-    return {**base, **extra, **levers, **{key: _merge(base[key], extra[key]) for key in both}}
+    """Returns the keys of both, section by section. Where both have one, `extra` wins."""
+    merged = dict(base)
+    for key, spec in extra.items():
+        known = base.get(key)
+        if isinstance(known, Mapping) and isinstance(spec, Mapping):
+            merged[key] = _merge(known, spec)
+        elif isinstance(known, Lever) and not isinstance(spec, Lever):
+            # A trainer that gives a lever another default keeps the rest of it.
+            merged[key] = dataclasses.replace(known, values=spec)
+        else:
+            merged[key] = spec
+    return merged
 
 
-ENGINE_KEYS = _merge(_KEYS, ENGINE_LEVERS)
+ENGINE_KEYS = _merge(_KEYS, levers.ENGINE_LEVERS)
 
 
 def declared_keys(trainer: str) -> Mapping[str, Any] | None:
@@ -92,13 +96,18 @@ def declared_keys(trainer: str) -> Mapping[str, Any] | None:
     return getattr(plugins.trainer_module(trainer), "KEYS", None)
 
 
-def schema(trainer: str) -> tuple[dict[str, Any], bool]:
-    """Returns the keys of the engine and a trainer, and whether the trainer declares its own."""
+def schema(trainer: str) -> dict[str, Any]:
+    """Returns the keys of the engine and of a trainer, each as it is declared."""
     declared = declared_keys(trainer)
     keys = _merge(ENGINE_KEYS, declared or {}) | {"trainer": plugins.resolve(trainer)}
     if declared and "lora" in declared:  # It is then the trainer's alone.
         keys["lora"] = declared["lora"]
-    return keys, declared is not None
+    return keys
+
+
+def trainer_levers(trainer: str) -> dict[str, Lever]:
+    """Returns the levers of the engine and of a trainer, by their dotted names."""
+    return levers.among(schema(trainer))
 
 
 def has_own_lora(config: Mapping[str, Any]) -> bool:
@@ -127,7 +136,7 @@ def default_values(keys: Mapping[str, Any]) -> dict[str, Any]:
     def default(spec: Any) -> Any:
         if isinstance(spec, Mapping):
             return default_values(spec)
-        spec = spec.values if isinstance(spec, Lever) else spec
+        spec = without_lever(spec)
         return spec.default if isinstance(spec, Choice | Number) else copy.deepcopy(spec)
 
     return {key: default(spec) for key, spec in keys.items()}
@@ -140,4 +149,4 @@ def base_config(trainer: str = DEFAULT_TRAINER) -> ConfigDict:
         trainer: The name of a shipped trainer, or the path of your own file or folder. In a
             config file, a relative path starts at that file's folder.
     """
-    return ConfigDict(default_values(schema(trainer)[0]), type_safe=False)
+    return ConfigDict(default_values(schema(trainer)), type_safe=False)

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ml_collections import ConfigDict
+
 from jaxmem.config.keys import Number
 from jaxmem.config.values import checked
 from jaxmem.errors import UserError
@@ -53,14 +55,20 @@ class Timescale:
 
     def steps(self, options: Mapping[str, Any], name: str, default: int = 0) -> int:
         """Returns a duration in steps: 0 only if it is given as 0, or absent with no default."""
-        sizes = 1, 1 / self.batch_size, self.examples_per_epoch / self.batch_size, self.total_steps
-        for key, size in zip(spellings(name), sizes, strict=True):
-            if options.get(key) is not None:
-                return max(1, round(options[key] * size)) if options[key] else 0
+        steps_per_unit = {
+            "steps": 1,
+            "examples": 1 / self.batch_size,
+            "epochs": self.examples_per_epoch / self.batch_size,
+            "percent": self.total_steps,
+        }
+        for unit, size in steps_per_unit.items():
+            amount = options.get(f"{name}_{unit}")
+            if amount is not None:
+                return max(1, round(amount * size)) if amount else 0
         return default
 
     @classmethod
-    def of(cls, config: Any, examples_per_epoch: int) -> "Timescale":
+    def of(cls, config: ConfigDict, examples_per_epoch: int) -> "Timescale":
         """Returns the timescale of a run."""
         scale = cls(config.input.batch_size, examples_per_epoch)
         total = 0 if config.get("total_percent") else scale.steps(config, "total")

@@ -1,7 +1,7 @@
 """The forms in which a config key is declared."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
@@ -67,3 +67,13 @@ class Lever:
     check: Callable[[Situation], None] | None = None
     ladder: Callable[[Situation], Sequence[Any]] | None = None
     resumable: bool = True
+
+
+def without_lever(spec: Any) -> Any:
+    """Returns what a lever takes, and the declaration of any other key as it is."""
+    return spec.values if isinstance(spec, Lever) else spec
+
+
+def is_section(spec: Any) -> bool:
+    """Whether a declaration lists further keys. An empty dict instead takes any keys."""
+    return isinstance(spec, Mapping) and bool(spec)

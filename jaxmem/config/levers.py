@@ -26,18 +26,20 @@ def divisors(number: int) -> list[int]:
 
 def offloaded(config: ConfigDict) -> set[str]:
     """Returns the parts of `memory.offload`."""
-    return {*str(config.memory.offload).split("+")} & {*OFFLOADS}
+    return set(str(config.memory.offload).split("+")) & set(OFFLOADS)
 
 
 def _check_microbatch(run: Situation) -> None:
-    size, examples = run.config.memory.microbatch, run.config.input.batch_size // run.devices
+    size = run.config.memory.microbatch
+    examples = run.config.input.batch_size // run.devices
     if size and run.batch_statistics:
         raise UserError(
             "memory.microbatch would change this model's batch statistics, and so the result. "
             "Leave it at 0, and save memory with memory.remat=dots or full."
         )
     if size and examples % size:
-        near = sorted(sorted(divisors(examples), key=lambda d: abs(math.log(d / size)))[:4])
+        nearest_first = sorted(divisors(examples), key=lambda d: abs(math.log(d / size)))
+        near = sorted(nearest_first[:4])
         raise UserError(
             f"memory.microbatch={size} does not divide the {examples} examples on each device. "
             f"Use {', '.join(map(str, near))}, or 0 for all at once."
@@ -45,8 +47,10 @@ def _check_microbatch(run: Situation) -> None:
 
 
 def _microbatches(run: Situation) -> list[int]:
-    sizes = divisors(run.config.input.batch_size // run.devices)[:-1]
-    return [0] if run.batch_statistics else [0, *reversed(sizes)]
+    if run.batch_statistics:
+        return [0]
+    *smaller, _ = divisors(run.config.input.batch_size // run.devices)
+    return [0, *reversed(smaller)]
 
 
 def _check_attention(run: Situation) -> None:
@@ -70,7 +74,8 @@ def _attentions(run: Situation) -> list[str]:
 
 
 def _check_sharding(run: Situation) -> None:
-    if run.config.spmd == "pmap" and (sharding := run.config.memory.sharding) != "replicate":
+    sharding = run.config.memory.sharding
+    if run.config.spmd == "pmap" and sharding != "replicate":
         raise UserError(
             f"spmd=pmap cannot do memory.sharding={sharding}. "
             "Use spmd=shard_map, or memory.sharding=replicate."
@@ -78,7 +83,7 @@ def _check_sharding(run: Situation) -> None:
 
 
 def _shardings(run: Situation) -> tuple[str, ...]:
-    return SHARDINGS if run.config.spmd != "pmap" and run.devices > 1 else SHARDINGS[:1]
+    return SHARDINGS if run.config.spmd != "pmap" and run.devices > 1 else ("replicate",)
 
 
 def _offloads(run: Situation) -> list[str]:
@@ -95,13 +100,20 @@ def _collectives(run: Situation) -> list[str]:
 def _tiles(run: Situation) -> list[int]:
     """The backend's own tile, and four times and a quarter of its side where they would differ."""
     usual = 512 if run.platform == "cpu" else 2048
-    batch, own = run.config.input.batch_size, run.config.get("loss", {}).get("tile")
-    sides = [4 * usual] * (batch > usual) + [usual // 4] * (batch > usual // 4) + [own] * bool(own)
-    return [0, *sorted(set(sides), reverse=True)] if sides else []
+    batch = run.config.input.batch_size
+    configured = run.config.get("loss", {}).get("tile")
+    sides = set()
+    if batch > usual:
+        sides.add(4 * usual)
+    if batch > usual // 4:
+        sides.add(usual // 4)
+    if configured:
+        sides.add(configured)
+    return [0, *sorted(sides, reverse=True)] if sides else []
 
 
 def _backwards(run: Situation) -> list[str]:
-    """The form that grows is only ever a starting point."""
+    """Leads from `autodiff`, whose memory grows, to `fused`, and never back."""
     return ["autodiff", "fused"] if run.config.loss.backward == "autodiff" else []
 
 
@@ -168,5 +180,6 @@ def manual() -> str:
         values = "N"
         if isinstance(lever.values, Choice):
             values = "|".join(x for x in lever.values.values if "+" not in x)
-        lines.append(f"  {f'{key}={values}':<48} {lever.help}")
+        setting = f"{key}={values}"
+        lines.append(f"  {setting:<48} {lever.help}")
     return "\n".join(lines)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jaxmem.config.defaults import DEFAULT_TRAINER
+from jaxmem.config.defaults import DEFAULT_TRAINER, declared_keys
 from jaxmem.config.levers import REMATS
 from jaxmem.errors import UserError, unknown
 from jaxmem.runtime import plugins
@@ -40,7 +40,8 @@ def trainer_of(config: dict[str, Any]) -> str:
         for name, module in plugins.shipped_modules().items()
         for model in getattr(module, "MODEL_NAMES", ())
     }
-    if (name := known.get(str(config["model_name"]))) is None:
+    name = known.get(str(config["model_name"]))
+    if name is None:
         error = unknown("model_name", config["model_name"], known)
         raise UserError(f"{error} For another model, set trainer to your own file.")
     return name
@@ -58,29 +59,25 @@ def translate(config: dict[str, Any], keys: dict[str, Any], problems: list[str])
         if not declared.keys() & REPLACEMENTS.keys()
     ]
     with noting(problems):
-        if remats := [remat for scope in scopes if (remat := _pop_remat(scope))]:
-            config["memory"] = _section(config, "memory") | {"remat": max(remats, key=REMATS.index)}
+        remats = list(filter(None, map(_pop_remat, scopes)))
+        if remats:
+            _set_memory(config, "remat", max(remats, key=REMATS.index))
+    if "sharding_strategy" not in keys:
+        with noting(problems):
+            _translate_sharding(config)
     with noting(problems):
-        if "sharding_strategy" not in keys and (sharding := _pop_sharding(config)):
-            config["memory"] = _section(config, "memory") | {"sharding": sharding}
-    if dtypes := [dtype for scope in scopes if (dtype := scope.pop("dtype_mm", None))]:
-        if dtypes[0] in ("float32", "bfloat16", "float16") and dtypes.count(dtypes[0]) == len(
-            dtypes
-        ):
-            config["dtype"] = dtypes[0]
-        else:
-            problems.append(
-                f"dtype_mm={' and '.join(map(str, dtypes))} has no equivalent. "
-                "Remove it, and set dtype to float32, bfloat16 or float16."
-            )
-    with noting(problems):
-        if "init_shapes" not in keys:
-            _pop_shapes(config)
-    trainer, dropped = plugins.trainer_module(keys["trainer"]), list[str]()
-    if hasattr(trainer, "KEYS"):  # Else all that its config has is its own.
+        _translate_dtype(config, scopes)
+    if "init_shapes" not in keys:
+        with noting(problems):
+            _translate_shapes(config)
+
+    dropped: list[str] = []
+    if declared_keys(keys["trainer"]) is not None:  # Else all that its config has is its own.
         dropped += _pop_without_effect(config, keys)
-    with noting(problems):
-        dropped += getattr(trainer, "translate_big_vision", lambda _: None)(config) or ()
+    translate_own = getattr(plugins.trainer_module(keys["trainer"]), "translate_big_vision", None)
+    if translate_own:
+        with noting(problems):
+            dropped += translate_own(config) or ()
     return dropped
 
 
@@ -94,8 +91,9 @@ def noting(problems: list[str]) -> Iterator[None]:
 
 
 def _pop_without_effect(config: dict[str, Any], keys: dict[str, Any]) -> Iterator[str]:
-    inputs = _section(config, "input"), keys["input"]
-    for prefix, (scope, declared) in {"": (config, keys), "input.": inputs}.items():
+    """Removes the keys that have no effect here, and yields their dotted names."""
+    places = ("", config, keys), ("input.", _section(config, "input"), keys["input"])
+    for prefix, scope, declared in places:
         for key in [key for key in scope if key in _NO_EFFECT and key not in declared]:
             if key != "mesh" or len(scope[key] or ()) <= 1:
                 del scope[key]
@@ -103,12 +101,15 @@ def _pop_without_effect(config: dict[str, Any], keys: dict[str, Any]) -> Iterato
 
 
 def _scopes(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the sections in which big_vision puts a model's memory settings."""
     model = _section(config, "model")
     return [config, model, _section(model, "image"), _section(model, "text")]
 
 
 def _pop_remat(scope: dict[str, Any]) -> str | None:
-    scan, policy = scope.pop("scan", None), scope.pop("remat_policy", None)
+    """Removes `scan` and `remat_policy`, and returns the `memory.remat` that they mean."""
+    scan = scope.pop("scan", None)
+    policy = scope.pop("remat_policy", None)
     if scan is None and policy is None:
         return None
     remat = _REMAT.get(str(policy or "nothing_saveable"))
@@ -120,20 +121,37 @@ def _pop_remat(scope: dict[str, Any]) -> str | None:
     return remat if scan or scan is None else "none"  # big_vision rematerialises only under scan.
 
 
-def _pop_sharding(config: dict[str, Any]) -> str | None:
-    rules, found = config.pop("sharding_strategy", None) or (), set()
+def _translate_dtype(config: dict[str, Any], scopes: list[dict[str, Any]]) -> None:
+    given = [scope.pop("dtype_mm", None) for scope in scopes]
+    dtypes = [dtype for dtype in given if dtype]
+    if not dtypes:
+        return
+    first = dtypes[0]
+    if first not in ("float32", "bfloat16", "float16") or any(x != first for x in dtypes):
+        raise UserError(
+            f"dtype_mm={' and '.join(map(str, dtypes))} has no equivalent. "
+            "Remove it, and set dtype to float32, bfloat16 or float16."
+        )
+    config["dtype"] = first
+
+
+def _translate_sharding(config: dict[str, Any]) -> None:
+    rules = config.pop("sharding_strategy", None) or ()
+    found = set()
     for rule in rules if isinstance(rules, list | tuple) else [rules]:
         tactic = rule[-1] if isinstance(rule, list | tuple) and rule else rule
-        if not (match := re.fullmatch(r"(replicate|fsdp)(\(.*\))?", str(tactic))):
+        match = re.fullmatch(r"(?P<name>replicate|fsdp)(\(.*\))?", str(tactic))
+        if not match:
             raise UserError(
                 f"sharding_strategy {tactic!r} has no equivalent. "
                 "Remove it, and set memory.sharding to replicate, optimizer or fsdp."
             )
-        found.add(match[1])
-    return "fsdp" if "fsdp" in found else next(iter(found), None)
+        found.add(match["name"])
+    if found:
+        _set_memory(config, "sharding", "fsdp" if "fsdp" in found else "replicate")
 
 
-def _pop_shapes(config: dict[str, Any]) -> None:
+def _translate_shapes(config: dict[str, Any]) -> None:
     match config.pop("init_shapes", None):
         case [[_, height, width, _], [_, tokens]]:
             model = config["model"] = _section(config, "model")
@@ -144,6 +162,10 @@ def _pop_shapes(config: dict[str, Any]) -> None:
                 f"init_shapes={shapes!r} has no equivalent. "
                 "Remove it, and set model.image.res and model.text.max_len."
             )
+
+
+def _set_memory(config: dict[str, Any], key: str, value: str) -> None:
+    config["memory"] = _section(config, "memory") | {key: value}
 
 
 def _section(parent: dict[str, Any], key: str) -> dict[str, Any]:

@@ -7,9 +7,11 @@ from ml_collections import ConfigDict
 
 from jaxmem import trees
 from jaxmem.config.defaults import engine_value
-from jaxmem.config.load import plain
+from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins
+
+_PLAIN_SGD = ("identity", "trace", "big_vision.sgd", "big_vision.momentum_hp")
 
 
 def rescale(config: ConfigDict) -> tuple[ConfigDict, list[str]]:
@@ -21,12 +23,9 @@ def rescale(config: ConfigDict) -> tuple[ConfigDict, list[str]]:
     reference = config.reference_batch_size
     if reference in (0, config.input.batch_size):
         return config, []
-    old, values = _by_name(plain(config)), plain(config)
-    untrusted = config.trainer.startswith(plugins.UNTRUSTED)
-    trainer = None if untrusted else plugins.trainer_module(config.trainer)
-    momenta = getattr(trainer, "MOMENTA", ())
-    if trainer and engine_value(config, "ema_decay"):
-        momenta = [*momenta, "ema_decay"]
+    values = plain(config)
+    old = _by_name(values)
+    momenta = _momenta(config)
     try:
         _scale(values, config.input.batch_size / reference, momenta)
     except (TypeError, ValueError, AttributeError) as error:
@@ -38,14 +37,19 @@ def rescale(config: ConfigDict) -> tuple[ConfigDict, list[str]]:
     return ConfigDict(values | {"reference_batch_size": 0}).lock(), changes
 
 
+def _momenta(config: ConfigDict) -> list[str]:
+    """Returns the keys that hold the momentum of a moving average."""
+    if config.trainer.startswith(plugins.UNTRUSTED):
+        return []
+    keys = list(getattr(plugins.trainer_module(config.trainer), "MOMENTA", ()))
+    if engine_value(config, "ema_decay"):
+        keys.append("ema_decay")
+    return keys
+
+
 def _scale(values: dict[str, Any], k: float, momenta: Iterable[str]) -> None:
-    plain_sgd = values["optax_name"] in (
-        "identity",
-        "trace",
-        "big_vision.sgd",
-        "big_vision.momentum_hp",
-    )
-    rate = k if plain_sgd else k**0.5
+    """Changes a plain config in place, for k times the batch."""
+    rate = k if values["optax_name"] in _PLAIN_SGD else k**0.5
     values["lr"] *= rate
     values["wd"] *= k / rate if values["wd_mode"] == "adamw" else k
     for key in values.keys() & momenta:
@@ -53,14 +57,19 @@ def _scale(values: dict[str, Any], k: float, momenta: Iterable[str]) -> None:
         values[key] = tuple(m**k for m in old) if isinstance(old, tuple | list) else old**k
     schedule = values["schedule"]
     rules = schedule if isinstance(schedule, list | tuple) else [(".*", schedule)]
-    for options in values, values["wd_schedule"], *(options or {} for _, options in rules):
-        for key in "total_steps", "warmup_steps", "cooldown_steps", "timescale_steps", "timescale":
-            if options.get(key):
-                options[key] = max(1, round(options[key] / k))
-        if options.get("scale_with_batchsize"):
-            raise ValueError("scale_with_batchsize scales the rate already. Keep one of the two.")
-        if options.get("steps"):
-            options["steps"] = [round(step / k) for step in options["steps"]]
+    schedules = [options or {} for _, options in rules]
+    for options in values, values["wd_schedule"], *schedules:
+        _scale_durations(options, k)
+
+
+def _scale_durations(options: dict[str, Any], k: float) -> None:
+    for key in "total_steps", "warmup_steps", "cooldown_steps", "timescale_steps", "timescale":
+        if options.get(key):
+            options[key] = max(1, round(options[key] / k))
+    if options.get("scale_with_batchsize"):
+        raise ValueError("scale_with_batchsize scales the rate already. Keep one of the two.")
+    if options.get("steps"):
+        options["steps"] = [round(step / k) for step in options["steps"]]
 
 
 def _by_name(values: dict[str, Any]) -> dict[str, Any]:

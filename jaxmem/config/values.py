@@ -1,6 +1,7 @@
 """Turns command-line text into values, and checks values against their keys."""
 
 import ast
+import copy
 import math
 import numbers
 from collections.abc import Mapping
@@ -8,17 +9,32 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxmem.config.keys import Choice, Lever, Number
+from jaxmem.config.keys import Choice, Number, without_lever
 from jaxmem.errors import UserError, unknown
 
 _WORDS = {"true": True, "false": False, "none": None}
 
 
+def plain(value: Any) -> Any:
+    """Returns a deep copy made of plain dicts, lists and tuples."""
+    if isinstance(value, ConfigDict | Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(plain(item) for item in value)
+    return copy.copy(value)
+
+
 def split_commas(text: str) -> list[str]:
     """Splits at the commas that stand outside brackets."""
-    parts, depth = [""], 0
+    parts = [""]
+    depth = 0
     for char in text:
-        depth += (char in "([{") - (char in ")]}")
+        if char in "([{":
+            depth += 1
+        elif char in ")]}":
+            depth -= 1
         if char == "," and depth == 0:
             parts.append("")
         else:
@@ -30,7 +46,8 @@ class _DictCalls(ast.NodeTransformer):
     """Rewrites `dict(a=1)`, as config files spell it, to the literal `{"a": 1}`."""
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if getattr(node.func, "id", "") != "dict" or node.args:
+        is_dict = isinstance(node.func, ast.Name) and node.func.id == "dict"
+        if not is_dict or node.args:
             return node
         keys: list[ast.expr | None] = [
             ast.Constant(k.arg) if k.arg else None for k in node.keywords
@@ -47,7 +64,7 @@ class _DictCalls(ast.NodeTransformer):
 
 def from_text(text: str, spec: Any) -> Any:
     """Reads a Python literal or `dict(...)`, unless the key holds text or `text` is neither."""
-    if isinstance(spec.values if isinstance(spec, Lever) else spec, str | Choice):
+    if isinstance(without_lever(spec), str | Choice):
         return text
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
@@ -59,7 +76,7 @@ def from_text(text: str, spec: Any) -> Any:
 
 def checked(key: str, value: Any, spec: Any) -> Any:
     """Returns `value` in the type that `spec` asks for, or says what would do."""
-    spec = spec.values if isinstance(spec, Lever) else spec
+    spec = without_lever(spec)
     if isinstance(spec, Choice):
         if value not in spec.values:
             raise unknown(f"value of {key}", value, spec.values)
@@ -108,7 +125,8 @@ def parse_arg(arg: str | None, **defaults: Any) -> ConfigDict:
         if not equals and name in defaults:
             text = "True"
         elif not equals and len(items) == 1 and defaults:
-            name, text = next(iter(defaults)), item
+            name = next(iter(defaults))
+            text = item
         if name not in defaults:
             raise unknown("config argument", name, defaults)
         values[name] = checked(name, from_text(text, defaults[name]), defaults[name])

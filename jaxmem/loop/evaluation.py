@@ -10,8 +10,7 @@ from etils import epath
 
 from jaxmem import evaluators
 from jaxmem.config import durations
-from jaxmem.config.load import plain
-from jaxmem.config.values import checked
+from jaxmem.config.values import checked, plain
 from jaxmem.data.splits import for_evaluator
 from jaxmem.errors import UserError
 from jaxmem.evaluators.registry import build_evaluator, check_evaluator

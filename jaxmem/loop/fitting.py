@@ -6,7 +6,8 @@ from collections.abc import Collection
 import jax
 from ml_collections import ConfigDict
 
-from jaxmem.config.load import override, plain
+from jaxmem.config.load import override
+from jaxmem.config.values import plain
 from jaxmem.data.opening import open_for_training
 from jaxmem.errors import UserError
 from jaxmem.planner.planning import Planner

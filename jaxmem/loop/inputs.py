@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmem.config.load import plain
+from jaxmem.config.values import plain
 from jaxmem.data.loader.batches import train_batches
 from jaxmem.data.loader.skipping import Tally
 from jaxmem.data.loader.stream import Stream

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import psutil
 
-from jaxmem.config.load import plain
+from jaxmem.config.values import plain
 from jaxmem.data.opening import open_source
 from jaxmem.data.splits import for_evaluator
 from jaxmem.errors import UserError

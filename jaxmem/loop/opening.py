@@ -11,7 +11,8 @@ from ml_collections import ConfigDict
 
 from jaxmem.config.defaults import engine_value
 from jaxmem.config.durations import Timescale
-from jaxmem.config.load import override, plain
+from jaxmem.config.load import override
+from jaxmem.config.values import plain
 from jaxmem.data.opening import open_for_training
 from jaxmem.data.source import Source
 from jaxmem.loop import room
@@ -20,7 +21,8 @@ from jaxmem.step.builder import Step
 from jaxmem.step.settings import with_data
 from jaxmem.workdir import claim, resuming
 from jaxmem.workdir.best import Best
-from jaxmem.workdir.checkpoint import Checkpoints, TrainingData
+from jaxmem.workdir.checkpoint import TrainingData
+from jaxmem.workdir.checkpointer import Checkpoints
 from jaxmem.workdir.exact_values import as_json
 
 _log = logging.getLogger(__name__)

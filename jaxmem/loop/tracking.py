@@ -12,7 +12,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from jaxmem.config.defaults import engine_value
-from jaxmem.config.load import plain
+from jaxmem.config.values import plain
 from jaxmem.errors import UserError, unknown
 from jaxmem.runtime import hosts
 from jaxmem.workdir import runs

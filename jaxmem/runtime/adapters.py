@@ -58,7 +58,8 @@ def merge(
         name = full_name.removeprefix("base_model.model.").replace(".base_layer.", ".")
         part = _PART.fullmatch(name)
         if part:
-            layers[part[1]][part[2]] = x.astype(np.float32)
+            layer, part_name = part.groups()
+            layers[layer][part_name] = x.astype(np.float32)
         else:  # It was trained whole, as a head or a bias may be.
             merged[_saved_name(name, weights, source)] = x
     for layer, parts in layers.items():

@@ -11,7 +11,8 @@ from typing import NoReturn
 
 from jaxmem.errors import RunFailed, UserError, unknown
 
-SOURCE_KEYS = ("path", "image_key", "caption_key", "encoding", "split", "caption_lines")
+_NAMED_SOURCE_KEYS = ("image_key", "caption_key", "encoding", "split")
+SOURCE_KEYS = ("path", *_NAMED_SOURCE_KEYS, "caption_lines")
 _PREFIX = "--config."
 
 
@@ -41,7 +42,8 @@ class Parser(argparse.ArgumentParser):
         )
         if action:
             self.register("action", None, action)
-        self._takes_config, self._takes_stored = config, stored
+        self._takes_config = config
+        self._takes_stored = stored
         if config:
             self.add_argument(
                 "--config",
@@ -59,26 +61,40 @@ class Parser(argparse.ArgumentParser):
 
     def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
         """Returns the flags, with the config's `overrides` as a dict of text."""
-        words, rest, overrides = iter(sys.argv[1:] if argv is None else argv), [], {}
-        for word in words:
-            if not (self._takes_config and word.startswith(_PREFIX)):
-                rest.append(word)
-                continue
-            key, equals, value = word.removeprefix(_PREFIX).partition("=")
-            if not equals and (value := next(words, "--")).startswith("--"):
-                raise UserError(f"{word} needs a value, as in {word}=VALUE.")
-            overrides[key] = value
-        args, extra = self.parse_known_args(rest)
+        words = list(sys.argv[1:] if argv is None else argv)
+        overrides: dict[str, str] = {}
+        if self._takes_config:
+            overrides, words = _split_overrides(words)
+        args, extra = self.parse_known_args(words)
         if extra:
             flags = [flag for action in self._actions for flag in action.option_strings]
             hint = [f"{_PREFIX}KEY=VALUE"] if self._takes_config else []
-            raise unknown("flag", extra[0].partition("=")[0], flags + hint)
+            flag, _, _ = extra[0].partition("=")
+            raise unknown("flag", flag, flags + hint)
         if self._takes_stored and not (args.config or args.workdir):
             self.error("Give a --config, or the --workdir of a run to use its stored config")
         if self._takes_stored and args.trainer:
             overrides["trainer"] = args.trainer
         args.overrides = overrides
         return args
+
+
+def _split_overrides(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Returns the values of `--config.KEY=VALUE` and `--config.KEY VALUE`, and the other words."""
+    overrides = {}
+    rest = []
+    words = iter(argv)
+    for word in words:
+        if not word.startswith(_PREFIX):
+            rest.append(word)
+            continue
+        key, equals, value = word.removeprefix(_PREFIX).partition("=")
+        if not equals:
+            value = next(words, "--")
+            if value.startswith("--"):
+                raise UserError(f"{word} needs a value, as in {word}=VALUE.")
+        overrides[key] = value
+    return overrides, rest
 
 
 def positive(text: str) -> int:
@@ -114,7 +130,7 @@ def add_source(parser: Parser) -> None:
         help="a folder, WebDataset shards, a CSV, TSV, JSON Lines or Parquet table, COCO or "
         "Karpathy JSON, or the id of a Hugging Face data set",
     )
-    for key in SOURCE_KEYS[1:-1]:
+    for key in _NAMED_SOURCE_KEYS:
         parser.add_argument(f"--{key}", metavar="NAME", help=f"as input.data.{key}")
     parser.add_argument(
         "--caption_lines", action="store_true", help="each line of a caption file is a caption"
@@ -142,13 +158,15 @@ def command_line(
 ) -> str:
     """Returns a command to paste into a shell."""
     words = [f"{_PREFIX}{key}={value}" for key, value in overrides.items()]
-    words += [f"--mem_fraction={fraction}"] if fraction else []
+    if fraction:
+        words.append(f"--mem_fraction={fraction}")
     return shlex.join(["python", "-m", f"jaxmem.{command}", "--config", config, *words, *more])
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        return prefix + record.getMessage()
 
 
 def run(main: Callable[[], int]) -> NoReturn:

@@ -14,7 +14,9 @@ from typing import Any
 
 from jaxmem.errors import UserError
 
-_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_FRACTION = "XLA_CLIENT_MEM_FRACTION"
+_OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_FRACTION_VARIABLES = (_FRACTION, _OLD_FRACTION)
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _GPU_FILES = ("/dev/nvidia[0-9c]*", "/dev/dxg", "/dev/kfd")
 
@@ -85,7 +87,8 @@ def cache_compiles(devices: list[Any]) -> None:
         jax.config.update("jax_enable_compilation_cache", False)
     elif not (jax.config.values["jax_compilation_cache_dir"] or jax.distributed.is_initialized()):
         with contextlib.suppress(OSError):  # Without one, a run only starts more slowly.
-            (folder := cache_folder() / "programs").mkdir(parents=True, exist_ok=True)
+            folder = cache_folder() / "programs"
+            folder.mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(folder))
 
 
@@ -133,20 +136,23 @@ def mem_fraction(given: float | None = None) -> float:
 
     A pool that grows is counted as 90%, because CUDA and NCCL allocate outside it.
     """
+    if given:
+        return given
     for name in _FRACTION_VARIABLES:
-        if given is None and (text := os.environ.get(name)):
+        text = os.environ.get(name)
+        if text:
             try:
                 return float(text)
             except ValueError:
                 raise UserError(f"{name} must be a number such as 0.9, not {text!r}.") from None
-    return given or (0.9 if pool_grows() else 0.75)
+    return 0.9 if pool_grows() else 0.75
 
 
 def set_mem_fraction(fraction: float | None) -> None:
     """Gives JAX this share of each GPU. Call it before `start`."""
     if fraction is not None:
-        os.environ.pop(_FRACTION_VARIABLES[1], None)  # JAX refuses to have both.
-        os.environ[_FRACTION_VARIABLES[0]] = str(fraction)
+        os.environ.pop(_OLD_FRACTION, None)  # JAX refuses to have both.
+        os.environ[_FRACTION] = str(fraction)
 
 
 def leave_gpus_free() -> None:

@@ -2,11 +2,12 @@
 
 import argparse
 import logging
+import math
 import os
 import re
 import zlib
-from collections.abc import MutableMapping, Sequence
-from typing import Any
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,55 +16,105 @@ from jax.experimental import multihost_utils
 from jaxmem.errors import UserError
 
 
-def settings(args: argparse.Namespace, env: MutableMapping[str, str], on_tpu: bool) -> Any:
+class _Process(NamedTuple):
+    """This process's place in its job, as the flags or a launcher give it.
+
+    Attributes:
+        processes: How many the job has.
+        rank: This one's number among those.
+        launcher: JAX's name for the launcher's way of detection.
+        job: Tells this job from the launcher's others.
+        local_processes: How many share this machine.
+        local_rank: This one's number among those.
+    """
+
+    processes: int | None
+    rank: int | None
+    launcher: str = "deactivate"
+    job: str = ""
+    local_processes: int = 1
+    local_rank: int = 0
+
+
+def settings(
+    args: argparse.Namespace, env: MutableMapping[str, str], on_tpu: bool
+) -> dict[str, Any] | None:
     """Returns the arguments of `jax.distributed.initialize`, or None for a lone process.
 
     They always name a way of detection, because JAX's own search asks metadata servers.
     """
-    count, rank, address = args.num_processes, args.process_id, args.coordinator
-    address = address or env.get("JAX_COORDINATOR_ADDRESS")
+    address = args.coordinator or env.get("JAX_COORDINATOR_ADDRESS")
     if address and not re.fullmatch(r".+:\d{1,5}", address):
         raise UserError(f"--coordinator is HOST:PORT, not {address!r}.")
-    method, job, neighbours, place = "deactivate", "", 1, 0
-    if count is None and "OMPI_COMM_WORLD_SIZE" in env:
-        count, rank, neighbours, place = (
-            int(env[f"OMPI_COMM_WORLD_{name}"])
-            for name in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK")
-        )
-        method, job = "ompi", env.get("OMPI_MCA_orte_hnp_uri", "").partition(";")[0]
-    elif count is None and "SLURM_STEP_NUM_TASKS" in env:  # Set by srun, and not by sbatch alone.
-        count, rank, nodes, place = (
-            int(env[f"SLURM_{name}"])
-            for name in ("STEP_NUM_TASKS", "PROCID", "STEP_NUM_NODES", "LOCALID")
-        )
-        method, job = "slurm", f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
-        neighbours = -(-count // nodes)
-    elif count is None and rank is None and not args.coordinator:
+    process = _Process(args.num_processes, args.process_id)
+    if process.processes is None:
+        process = _from_launcher(env) or process
+    count, rank = process.processes, process.rank
+    if count is None and rank is None and not args.coordinator:
         return _pod(env) if on_tpu else None
     if count == 1:
         return None
-    if not ((address or job) and count and rank is not None and 0 <= rank < count):
+    has_rank = count and rank is not None and 0 <= rank < count
+    if not (has_rank and (address or process.job)):
         raise UserError(
             "Several processes need --coordinator HOST:PORT, the same for all. Without a launcher, "
             "they also need --num_processes N, and each a --process_id from 0 to N - 1."
         )
+
     if not address:  # JAX finds the host, but would give all steps of a Slurm job the same port.
-        port = env.setdefault("JAX_COORDINATOR_PORT", str(61_440 + zlib.crc32(job.encode()) % 4096))
-        address = f"127.0.0.1:{port}" if neighbours == count else None
-    found = dict(coordinator_address=address, num_processes=count, process_id=rank)
+        jobs_port = 61_440 + zlib.crc32(process.job.encode()) % 4096
+        port = env.setdefault("JAX_COORDINATOR_PORT", str(jobs_port))
+        address = f"127.0.0.1:{port}" if process.local_processes == count else None
+    found: dict[str, Any] = dict(coordinator_address=address, num_processes=count, process_id=rank)
     if address and address.startswith(("localhost:", "127.0.0.1:")):
         found["coordinator_bind_address"] = address  # JAX would listen on every interface.
     if "JAX_LOCAL_DEVICE_IDS" not in env:
-        # Processes that share a machine take a GPU each, unless each has been given its own.
-        visible = env.get("CUDA_VISIBLE_DEVICES")
-        given = "SLURM_GPUS_PER_TASK" in env or (visible and len(visible.split(",")) < neighbours)
-        found["local_device_ids"] = [place] if neighbours > 1 and not given else []  # [] is all.
-    return found | dict(cluster_detection_method="deactivate" if address else method)
+        found["local_device_ids"] = _local_device_ids(process, env)
+    found["cluster_detection_method"] = "deactivate" if address else process.launcher
+    return found
 
 
-def _pod(env: MutableMapping[str, str]) -> dict[str, str] | None:
-    """Where the environment does not list the workers, JAX asks the TPU VM's own metadata."""
-    if workers := env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES"):
+def _from_launcher(env: Mapping[str, str]) -> _Process | None:
+    if "OMPI_COMM_WORLD_SIZE" in env:
+        job, _, _ = env.get("OMPI_MCA_orte_hnp_uri", "").partition(";")
+        return _Process(
+            processes=int(env["OMPI_COMM_WORLD_SIZE"]),
+            rank=int(env["OMPI_COMM_WORLD_RANK"]),
+            launcher="ompi",
+            job=job,
+            local_processes=int(env["OMPI_COMM_WORLD_LOCAL_SIZE"]),
+            local_rank=int(env["OMPI_COMM_WORLD_LOCAL_RANK"]),
+        )
+    if "SLURM_STEP_NUM_TASKS" in env:  # Set by srun, and not by sbatch alone.
+        tasks = int(env["SLURM_STEP_NUM_TASKS"])
+        return _Process(
+            processes=tasks,
+            rank=int(env["SLURM_PROCID"]),
+            launcher="slurm",
+            job=f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}",
+            local_processes=math.ceil(tasks / int(env["SLURM_STEP_NUM_NODES"])),
+            local_rank=int(env["SLURM_LOCALID"]),
+        )
+    return None
+
+
+def _local_device_ids(process: _Process, env: Mapping[str, str]) -> list[int]:
+    """Returns the GPUs that this process takes, or an empty list for all that it sees.
+
+    Processes that share a machine take one each, unless each has been given its own.
+    """
+    visible = env.get("CUDA_VISIBLE_DEVICES")
+    sees_only_some = visible and len(visible.split(",")) < process.local_processes
+    has_its_own = "SLURM_GPUS_PER_TASK" in env or sees_only_some
+    if process.local_processes > 1 and not has_its_own:
+        return [process.local_rank]
+    return []
+
+
+def _pod(env: Mapping[str, str]) -> dict[str, str] | None:
+    """Returns the settings on a TPU. If `env` lists no workers, JAX asks the VM's metadata."""
+    workers = env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES")
+    if workers:
         several = "," in workers or "MEGASCALE_COORDINATOR_ADDRESS" in env
         return dict(cluster_detection_method="gketpu") if several else None
     return None if "TPU_SKIP_MDS_QUERY" in env else dict(cluster_detection_method="gcetpu")
@@ -92,7 +143,7 @@ def leads() -> bool:
     return jax.process_index() == 0
 
 
-def own_rows(devices: Sequence[Any], batch_size: int) -> list[int]:
+def own_rows(devices: Sequence[jax.Device], batch_size: int) -> list[int]:
     """Returns this process's places in a batch split over `devices`.
 
     They need not follow each other: on a TPU pod, the hosts' devices may alternate.

@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
@@ -16,7 +16,8 @@ from jaxmem.runtime import adapters
 
 _WORD = r"\w[\w.-]*"
 _ID = re.compile(
-    rf"({_WORD}/{_WORD})((?:/{_WORD})*)(?:@((?:refs/{_WORD}/)?\w[\w.%+-]*)((?:/{_WORD})*))?"
+    rf"(?P<repo>{_WORD}/{_WORD})(?P<before>(?:/{_WORD})*)"
+    rf"(?:@(?P<revision>(?:refs/{_WORD}/)?\w[\w.%+-]*)(?P<after>(?:/{_WORD})*))?"
 )
 _STATUS = {
     401: "It is private, gated or misspelt. Check the name, or run `hf auth login`.",
@@ -25,6 +26,24 @@ _STATUS = {
 }
 _ADAPTER_CONFIG = "adapter_config.json"
 _OTHER_LAYOUTS = {"open_clip_config.json": "open_clip", "modules.json": "sentence-transformers"}
+
+
+class _Id(NamedTuple):
+    """The parts of an id on the hub. `subfolder` is empty, or starts with a slash."""
+
+    repo: str
+    subfolder: str
+    revision: str
+
+    @classmethod
+    def parse(cls, name: str) -> "_Id":
+        match = _ID.fullmatch(name)
+        assert match
+        parts = match.groupdict(default="")
+        return cls(parts["repo"], parts["before"] + parts["after"], unquote(parts["revision"]))
+
+    def path_of(self, name: str) -> str:
+        return f"{self.subfolder}/{name}".lstrip("/")
 
 
 class Repo:
@@ -41,13 +60,13 @@ class Repo:
     """
 
     def __init__(self, source: str) -> None:
-        folder, match = Path(source).expanduser(), _ID.fullmatch(source)
-        self._id = self._subfolder = self._revision = ""
+        folder = Path(source).expanduser()
+        self._id: _Id | None = None
         if source and folder.is_dir():
             self.source = str(folder.resolve())
-        elif match and not folder.exists():
-            self.source, self._id, self._revision = source, match[1], unquote(match[3] or "")
-            self._subfolder = match[2] + (match[4] or "")
+        elif _ID.fullmatch(source) and not folder.exists():
+            self.source = source
+            self._id = _Id.parse(source)
         else:
             raise UserError(
                 f"{source!r} is neither a folder nor a Hugging Face id (owner/name[@revision])."
@@ -59,7 +78,7 @@ class Repo:
     def find(self, name: str) -> Path | None:
         """Returns the local path of a file, or None if there is no such file."""
         if self._id:
-            return _download(self._id, f"{self._subfolder}/{name}".lstrip("/"), self._revision)
+            return _download(self._id.repo, self._id.path_of(name), self._id.revision)
         path = Path(self.source, name)
         return path if path.is_file() else None
 
@@ -107,11 +126,12 @@ class Repo:
         """Returns the object in a JSON file."""
         path = self.file(name)
         try:
-            if isinstance(value := json.loads(path.read_bytes()), dict):
-                return value
+            value = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot read {path} as JSON: {error}") from error
-        raise UserError(f"{path} must hold a JSON object.")
+        if not isinstance(value, dict):
+            raise UserError(f"{path} must hold a JSON object.")
+        return value
 
     def tensors(self, stem: str = "model") -> dict[str, np.ndarray]:
         """Returns the arrays of `STEM.safetensors`, or of the shards that its index names."""
@@ -130,10 +150,13 @@ class Repo:
         if stem == "model" and self.find("config.json"):
             named = self.json().get("transformers_weights") or ""
             stem = re.sub(r"\.safetensors(\.index\.json)?$", "", Path(named).name) or stem
-        if whole := self.find(f"{stem}.safetensors"):
+        whole = self.find(f"{stem}.safetensors")
+        if whole:
             return _read_tensors(whole)
-        if not self.find(index := f"{stem}.safetensors.index.json"):
-            if half := self.find(f"{stem}.fp16.safetensors"):
+        index = f"{stem}.safetensors.index.json"
+        if not self.find(index):
+            half = self.find(f"{stem}.fp16.safetensors")
+            if half:
                 return _read_tensors(half)
             raise UserError(
                 f"{self.source} has no {stem}.safetensors. Pickled weights (.bin, .pt) are never "
@@ -153,22 +176,20 @@ def dataset_folder(name: str) -> str:
     """Downloads a data set, or one subfolder of it, and returns where it is in the hub's cache."""
     import huggingface_hub
 
-    match = _ID.fullmatch(name)
-    assert match
-    subfolder = match[2] + (match[4] or "")
+    hub_id = _Id.parse(name)
     try:
         folder = huggingface_hub.snapshot_download(
-            match[1],
+            hub_id.repo,
             repo_type="dataset",
-            revision=unquote(match[3] or "") or None,
-            allow_patterns=f"{subfolder}/*".lstrip("/"),
+            revision=hub_id.revision or None,
+            allow_patterns=hub_id.path_of("*"),
         )
     except Exception as error:
         raise UserError(
             f"Cannot read {name}: no such file or folder. Nor can it be downloaded as a Hugging "
             f"Face data set: {_cause(error).replace('model', 'data set')}"
         ) from error
-    return f"{folder}{subfolder}"
+    return f"{folder}{hub_id.subfolder}"
 
 
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
@@ -204,9 +225,8 @@ def _download(repo_id: str, name: str, revision: str) -> Path | None:
             return Path(cached) if isinstance(cached, str) else None  # Else known to be absent.
         return Path(huggingface_hub.hf_hub_download(repo_id, name, revision=revision or None))
     except Exception as error:  # The HTTP client's errors have no base class in common.
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(
-            error, errors.LocalEntryNotFoundError
-        ):
+        is_unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.EntryNotFoundError) and not is_unreachable:
             return None
         source = f"{repo_id}@{revision}" if revision else repo_id
         raise UserError(
@@ -236,7 +256,7 @@ def _status(error: BaseException) -> int | None:
 
 
 def _cause(error: BaseException) -> str:
-    """`huggingface_hub` words a refusal as a lost connection. The first error tells which it is."""
+    """Returns why a download failed. `huggingface_hub` words even a refusal as an outage."""
     status = _status(error)
     if status is not None:
         return f"the server answered HTTP {status}. {_STATUS.get(status, 'Try again later.')}"

@@ -13,8 +13,10 @@ from types import ModuleType
 
 from jaxmem.errors import UserError, in_file, unknown
 
-OWN, SHIPPED = "_jaxmem_", "jaxmem.trainers."
-"""These start the names of the modules that are loaded from a user's files, and from ours."""
+OWN = "_jaxmem_"
+"""Starts the names of the modules that are loaded from a user's files."""
+SHIPPED = "jaxmem.trainers."
+"""Starts those of the shipped trainers."""
 UNTRUSTED = "untrusted:"
 """Starts a trainer's path that came from stored data. `trainer_module` refuses to run it."""
 
@@ -119,7 +121,7 @@ def load(file: Path, function: str) -> ModuleType:
 
 
 def _module_name(file: Path) -> str:
-    """Each folder is a package of its own, so that two copies of a method share nothing."""
+    """Returns a file's module name. Each folder is its own package, so copies share nothing."""
     folder = file.parent
     own = OWN + hashlib.sha256(bytes(folder)).hexdigest()[:12]
     package = SHIPPED + folder.name if folder.parent == _shipped("trainers") else own
@@ -132,12 +134,13 @@ def add_package(name: str, path: list[str]) -> None:
 
 
 def _run(file: Path) -> ModuleType:
-    """The file may import its siblings as `from . import x`, or as `import x`."""
+    """Runs a file, which may import its siblings as `from . import x`, or as `import x`."""
     spec = importlib.util.spec_from_file_location(_module_name(file), file)
     if spec is None or spec.loader is None:
         raise UserError(f"{file} is not a Python file.")
-    add_package(str(spec.parent), [str(file.parent)])
-    if spec.name.startswith(OWN) and (folder := str(file.parent)) not in sys.path:
+    folder = str(file.parent)
+    add_package(str(spec.parent), [folder])
+    if spec.name.startswith(OWN) and folder not in sys.path:
         # After the libraries, so that no sibling hides one, but before earlier files' folders.
         earlier = [i for i, path in enumerate(sys.path) if path in _added_folders]
         sys.path.insert(min(earlier, default=len(sys.path)), folder)

@@ -17,17 +17,19 @@ class Registry(Generic[_T]):
 
     def __init__(self) -> None:
         self.entries: dict[str, _T] = {}
-        self._own: set[str] = set()
+        self._own: set[str] = set()  # The names that no shipped method may replace.
 
     def add(self, name: str, entry: _T, function: Callable[..., object]) -> None:
-        """The later of two wins, but a shipped `function` never replaces a user's."""
+        """Adds the entry of `function`. The later of two wins, but no method's over a user's."""
         module = str(getattr(function, "__module__", ""))
         if not module.startswith("jaxmem."):
             by_users[name] = getattr(sys.modules.get(module), "__file__", None) or module
         if not module.startswith(plugins.SHIPPED):
             self._own.add(name)
-        elif name in (self.entries if plugins.browsing.get() else self._own):
+        elif name in self._own:
             return
+        elif name in self.entries and plugins.browsing.get():
+            return  # A method that is only being searched leaves the one in use alone.
         self.entries[name] = entry
 
     def find(self, name: str) -> _T | None:

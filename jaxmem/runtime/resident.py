@@ -8,7 +8,8 @@ from pathlib import Path
 def restart() -> int:
     """Releases freed memory, starts the count of `peak` anew, and returns the present size."""
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
+    if trim:
         trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     return peak()
@@ -17,4 +18,5 @@ def restart() -> int:
 def peak() -> int:
     """Returns the largest size since `restart`."""
     lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
+    _, kibibytes, _ = next(line for line in lines if line.startswith("VmHWM")).split()
+    return 1024 * int(kibibytes)

@@ -7,7 +7,8 @@ def memory(count: float | None) -> str:
         return "-"
     for unit, size in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
         if abs(count) >= size:
-            return f"{count / size:,.{2 if unit == 'GiB' else 1}f} {unit}"
+            decimals = 2 if unit == "GiB" else 1
+            return f"{count / size:,.{decimals}f} {unit}"
     return f"{count:.0f} B"
 
 
@@ -21,8 +22,10 @@ def count(number: float) -> str:
 
 def seconds(time: float) -> str:
     """Formats a duration to about three digits."""
-    unit, size = next((x for x in (("s", 1), ("ms", 1e-3)) if time >= x[1]), ("us", 1e-6))
-    return f"{figure(time / size)} {unit}"
+    for unit, size in ("s", 1), ("ms", 1e-3):
+        if time >= size:
+            return f"{figure(time / size)} {unit}"
+    return f"{figure(time / 1e-6)} us"
 
 
 def figure(number: float) -> str:

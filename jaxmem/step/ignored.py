@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 
 from jaxmem import trees
 from jaxmem.config import levers
-from jaxmem.config.defaults import ENGINE_KEYS, schema
+from jaxmem.config.defaults import ENGINE_KEYS, trainer_levers
 from jaxmem.config.keys import Choice, Lever, Situation
 from jaxmem.config.load import override, plain
 from jaxmem.errors import UserError
@@ -66,7 +66,7 @@ def _pulled(step: Step) -> Iterator[tuple[str, Any, list[Any]]]:
     config, platform = step.config, step.mesh.devices[0].platform
     values, shared = trees.flatten(plain(config), "."), levers.among(ENGINE_KEYS)
     run = Situation(config, step.mesh.size, platform, step.trainer.batch_statistics)
-    for key, lever in levers.among(schema(config.trainer)[0]).items():
+    for key, lever in trainer_levers(config.trainer).items():
         if key in shared and key not in _REMEDIES:
             continue
         if key == _OFFLOAD:

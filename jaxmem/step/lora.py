@@ -19,7 +19,7 @@ from jaxmem import trees
 from jaxmem.config.defaults import engine_value, has_own_lora
 from jaxmem.errors import UserError
 from jaxmem.step.rules import matches
-from jaxmem.trainer import Clock, Context, Trainer, Variables
+from jaxmem.trainer import Clock, Trainer, Variables
 
 
 def is_wanted(config: ConfigDict) -> bool:
@@ -27,23 +27,29 @@ def is_wanted(config: ConfigDict) -> bool:
     return bool((engine_value(config, "lora") or {}).get("rank"))
 
 
-def _scale(lora: Any) -> float:
+def _scale(lora: Mapping[str, Any]) -> float:
+    """Returns alpha / rank. An alpha of 0 stands for the rank."""
     return (lora["alpha"] or lora["rank"]) / lora["rank"]
 
 
 def _adapters(kernel: str) -> tuple[str, str]:
-    return kernel.removesuffix("kernel") + "lora_a", kernel.removesuffix("kernel") + "lora_b"
+    """Returns the names of a kernel's `a` and `b`."""
+    layer = kernel.removesuffix("kernel")
+    return f"{layer}lora_a", f"{layer}lora_b"
 
 
 def _adapted(params: Mapping[str, Any]) -> list[str]:
-    return [name for name in params if name.endswith("kernel") and _adapters(name)[0] in params]
+    """Returns the names of the kernels that have adapters."""
+    kernels = [name for name in params if name.endswith("kernel")]
+    return [name for name in kernels if all(x in params for x in _adapters(name))]
 
 
 def _joined(params: trees.Tree, join: Callable[[str, Any, Any, Any], Any]) -> trees.Tree:
     """Replaces each kernel and its adapters by `join(name, kernel, a, b)`."""
     flat = trees.flatten(params)
     for name in _adapted(flat):
-        flat[name] = join(name, flat[name], *map(flat.pop, _adapters(name)))
+        a, b = _adapters(name)
+        flat[name] = join(name, flat[name], flat.pop(a), flat.pop(b))
     return trees.unflatten(flat)
 
 
@@ -69,14 +75,24 @@ def silenced(params: Mapping[str, Any]) -> dict[str, Any]:
 
 @jax.custom_jvp
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Is hidden from `memory.remat`, which would keep a matmul's result: a whole kernel."""
+    """Returns a @ b, hidden from `memory.remat`, which would keep this whole kernel."""
     return a @ b
 
 
 _product.defjvps(lambda da, _, a, b: da @ b, lambda db, _, a, b: a @ db)
 
 
+class _Matrix(NamedTuple):
+    """A kernel seen as a matrix. `depth` is empty, or holds the number of stacked layers."""
+
+    depth: tuple[int, ...]
+    inputs: int
+    outputs: int
+
+
 class _Pending(NamedTuple):
+    """A layered kernel and its adapters, which `Context.gather` sums a layer at a time."""
+
     kernel: Any
     a: Any
     b: Any
@@ -91,23 +107,27 @@ class Adaptation:
     """
 
     def __init__(self, trainer: Trainer, config: ConfigDict) -> None:
-        self._base, self._rank, self._scale = trainer, config.lora.rank, _scale(config.lora)
+        self._base = trainer
+        self._rank = config.lora.rank
+        self._scale = _scale(config.lora)
         params = trees.flatten(jax.eval_shape(trainer.init, jax.random.key(0)).params)
         if config.lora.whole is None:
             whole = {name: np.bool(re.fullmatch(trainer.heads, name)) for name in params}
         else:
             whole = self._select("whole", config.lora.whole, params, "parameter")
-        self._sides = {name: sides for name in params if (sides := self._matrix(name, params))}
-        if not self._sides:
+        dense = {name: x for name, x in params.items() if self._is_dense(name, x.shape)}
+        if not dense:
             raise UserError("lora.rank needs dense layers, but no parameter is such a kernel.")
-        dense = {name: params[name] for name in self._sides}
         targets = self._select("targets", config.lora.targets or ".*", dense, "dense kernel")
-        targets = {name: x & ~whole[name] for name, x in targets.items()}
-        self._sides = {name: sides for name, sides in self._sides.items() if targets[name].any()}
+
+        self._matrices: dict[str, _Matrix] = {}
         self.eligible = dict(whole)
-        for name in self._sides:
-            layers = targets[name].reshape(-1, 1, 1) if targets[name].ndim else targets[name]
-            self.eligible |= dict.fromkeys(_adapters(name), layers)
+        for name in dense:
+            layers = targets[name] & ~whole[name]
+            if layers.any():
+                self._matrices[name] = self._matrix(name, params)
+                mask = layers.reshape(-1, 1, 1) if layers.ndim else layers
+                self.eligible |= dict.fromkeys(_adapters(name), mask)
         self.trainer = dataclasses.replace(
             trainer,
             init=self._init,
@@ -116,15 +136,18 @@ class Adaptation:
             predict={name: self._seeing_sums(f) for name, f in trainer.predict.items()},
             stacked=self._with_adapters(trainer.stacked),
             layered=self._with_adapters(trainer.layered),
-            after_update=trainer.after_update and self._after_update,
-            load_pretrained=trainer.load_pretrained and self._load_pretrained,
+            after_update=self._after_update if trainer.after_update else None,
+            load_pretrained=self._load_pretrained if trainer.load_pretrained else None,
             without_init="LoRA adapts random weights",
         )
 
     def _select(
         self, key: str, regexes: Any, params: Mapping[str, Any], what: str
     ) -> dict[str, Any]:
-        """A regex matches one or more whole parts of a name, such as `query` or `img/.*`."""
+        """Returns whether the regexes of `lora.KEY` match each parameter, or each of its layers.
+
+        A regex matches one or more whole parts of a name, such as `query` or `img/.*`.
+        """
         regexes = [regexes] if isinstance(regexes, str) else regexes
         if not isinstance(regexes, list | tuple) or not all(isinstance(x, str) for x in regexes):
             raise UserError(f"lora.{key} must be a regex or a list of them, not {regexes!r}.")
@@ -142,33 +165,46 @@ class Adaptation:
             chosen = {name: x | found[name] for name, x in chosen.items()}
         return chosen
 
-    def _matrix(self, name: str, params: Mapping[str, Any]) -> tuple[int, ...] | None:
-        """Returns any depth, then the inputs and outputs, of a dense or a 1×1 layer's kernel.
+    def _depth_axes(self, name: str) -> int:
+        return 1 if re.fullmatch(self._base.stacked, name) else 0
 
-        The outputs have as many axes as the bias: two, where they are split into heads.
-        """
-        stacked = bool(re.fullmatch(self._base.stacked, name))
-        depth, shape = params[name].shape[:stacked], params[name].shape[stacked:]
-        if name.rpartition("/")[2] != "kernel" or not (len(shape) in (2, 3) or shape[:2] == (1, 1)):
-            return None
+    def _is_dense(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Whether a parameter is the kernel of a dense layer or of a 1×1 convolution."""
+        if name.split("/")[-1] != "kernel":
+            return False
+        layer_shape = shape[self._depth_axes(name) :]
+        return len(layer_shape) in (2, 3) or layer_shape[:2] == (1, 1)
+
+    def _matrix(self, name: str, params: Mapping[str, jax.ShapeDtypeStruct]) -> _Matrix:
+        """Returns a kernel's sides. Its outputs have the axes of its bias: two for split heads."""
+        depth_axes = self._depth_axes(name)
+        shape = params[name].shape
         bias = params.get(name.removesuffix("kernel") + "bias")
-        outputs = 1 if bias is None else bias.ndim - stacked
-        return *depth, math.prod(shape[:-outputs]), math.prod(shape[-outputs:])
+        output_axes = 1 if bias is None else bias.ndim - depth_axes
+        layer_shape = shape[depth_axes:]
+        return _Matrix(
+            depth=shape[:depth_axes],
+            inputs=math.prod(layer_shape[:-output_axes]),
+            outputs=math.prod(layer_shape[-output_axes:]),
+        )
 
     def _with_adapters(self, regex: str) -> str:
-        names = (x for name in self._sides if re.fullmatch(regex, name) for x in _adapters(name))
-        return "|".join([regex, *(re.escape(x) for x in names if not re.fullmatch(regex, x))])
+        """Returns a regex that also matches the adapters of each kernel that `regex` matches."""
+        kernels = [name for name in self._matrices if re.fullmatch(regex, name)]
+        adapters = [adapter for name in kernels for adapter in _adapters(name)]
+        missed = [re.escape(name) for name in adapters if not re.fullmatch(regex, name)]
+        return "|".join([regex, *missed])
 
     def _init(self, key: jax.Array) -> Variables:
         """Starts `a` as PyTorch starts a linear layer, and `b` at zero."""
         variables = self._base.init(key)
-        params, sides = trees.flatten(variables.params), sorted(self._sides.items())
-        shapes = [(*depth, inputs, self._rank) for _, (*depth, inputs, _) in sides]
-        ends = np.cumsum([math.prod(shape) for shape in shapes])
-        draws = jax.random.uniform(jax.random.fold_in(key, 2**31), (ends[-1],), minval=-1)
-        for (name, (*depth, inputs, outputs)), draw in zip(
-            sides, jnp.split(draws, ends[:-1]), strict=True
-        ):
+        params = trees.flatten(variables.params)
+        names = sorted(self._matrices)
+        matrices = [self._matrices[name] for name in names]
+        ends = np.cumsum([math.prod(x.depth) * x.inputs * self._rank for x in matrices])
+        numbers = jax.random.uniform(jax.random.fold_in(key, 2**31), (ends[-1],), minval=-1)
+        draws = jnp.split(numbers, ends[:-1])
+        for name, (depth, inputs, outputs), draw in zip(names, matrices, draws, strict=True):
             a, b = _adapters(name)
             params[a] = draw.reshape(*depth, inputs, self._rank) / math.sqrt(inputs)
             params[b] = jnp.zeros((*depth, self._rank, outputs))
@@ -180,14 +216,16 @@ class Adaptation:
     def _seeing_sums(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps a function that takes the variables first and the context last."""
 
-        def join(name: str, *parts: Any) -> Any:
-            return (_Pending if re.fullmatch(self._base.layered, name) else self._sum)(*parts)
+        def join(name: str, kernel: Any, a: Any, b: Any) -> _Pending | jax.Array:
+            if re.fullmatch(self._base.layered, name):
+                return _Pending(kernel, a, b)
+            return self._sum(kernel, a, b)
 
         def is_pending(x: Any) -> bool:
             return isinstance(x, _Pending)
 
-        def wrapped(variables: Variables, *rest: Any) -> Any:
-            ctx: Context = rest[-1]
+        def wrapped(variables: Variables, *others: Any) -> Any:
+            *arguments, ctx = others
 
             def gather(tree: trees.Tree) -> trees.Tree:
                 whole = ctx.gather(tree) if ctx.gather else tree
@@ -197,16 +235,19 @@ class Adaptation:
 
             params = _joined(variables.params, join)
             own = dataclasses.replace(ctx, gather=gather)
-            return function(variables._replace(params=params), *rest[:-1], own)
+            return function(variables._replace(params=params), *arguments, own)
 
         return wrapped
 
     def _after_update(self, variables: Variables, clock: Clock) -> Variables:
-        """An average of the weights follows the sums. What it does to them is not kept."""
+        """Shows the trainer's hook the adapted kernels, which an average must follow.
+
+        What the hook does to those kernels is dropped.
+        """
         assert self._base.after_update
         sums = _joined(variables.params, lambda _, *parts: self._sum(*parts))
         new = self._base.after_update(variables._replace(params=sums), clock)
-        others = {k: x for k, x in trees.flatten(new.params).items() if k not in self._sides}
+        others = {k: x for k, x in trees.flatten(new.params).items() if k not in self._matrices}
         return new._replace(params=trees.unflatten(trees.flatten(variables.params) | others))
 
     def _load_pretrained(self, variables: Variables, source: Any) -> Variables:

@@ -5,8 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxmem.config import levers
-from jaxmem.config.defaults import ENGINE_KEYS, schema
+from jaxmem.config.defaults import ENGINE_KEYS, trainer_levers
 from jaxmem.config.keys import Situation
 from jaxmem.config.load import override
 from jaxmem.data import Source
@@ -36,19 +35,21 @@ def with_data(
     from_data = getattr(plugins.trainer_module(config.trainer), "overrides_from_data", None)
     if not from_data:
         return config
-    unset = [key for key, x in config.items() if x in (None, ()) and key not in ENGINE_KEYS]
-    config = override(config, {key: x for key, x in (earlier or {}).items() if key in unset})
+    unset = [key for key, value in config.items() if value in (None, ()) and key not in ENGINE_KEYS]
+    inherited = {key: value for key, value in (earlier or {}).items() if key in unset}
+    config = override(config, inherited)
     return override(config, from_data(config, source))
 
 
 def check(config: ConfigDict, trainer: Trainer, devices: int, platform: str) -> None:
     """Checks the batch and each lever, for this many devices of this kind."""
-    if (batch := config.input.batch_size) % devices:
+    batch = config.input.batch_size
+    if batch % devices:
         below = batch // devices * devices
         nearest = " or ".join(str(n) for n in (below, below + devices) if n)
         raise UserError(
             f"input.batch_size={batch} does not divide among {devices} devices. Use {nearest}."
         )
-    for lever in levers.among(schema(config.trainer)[0]).values():
+    for lever in trainer_levers(config.trainer).values():
         if lever.check:
             lever.check(Situation(config, devices, platform, trainer.batch_statistics))

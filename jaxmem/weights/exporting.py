@@ -15,9 +15,8 @@ from jaxmem.step import lora
 from jaxmem.trainer import Variables
 from jaxmem.weights import drafts, npz, publishing, saved
 from jaxmem.workdir.anchoring import anchored
-from jaxmem.workdir.checkpoint import read_variables
+from jaxmem.workdir.checkpoint import chosen_step, read_variables
 from jaxmem.workdir.runs import absolute, in_bucket, locate, read_config, start_folders
-from jaxmem.workdir.steps import chosen_step
 
 
 def export(

@@ -19,6 +19,7 @@ def anchored(value: Any, folders: Sequence[Path], keys: tuple[str, ...] = ()) ->
 
     Those are the paths of data and of `model_init`, the tokenizers in a `pp`, and any other value
     that names a file with a suffix. What none of the folders has, such as a hub's id, is kept.
+    `keys` is the way from the config's root to `value`.
     """
     if isinstance(value, dict):
         return {key: anchored(item, folders, (*keys, str(key))) for key, item in value.items()}
@@ -26,12 +27,13 @@ def anchored(value: Any, folders: Sequence[Path], keys: tuple[str, ...] = ()) ->
         return Path(_absolute(str(value), folders))
     if not isinstance(value, str) or not value:
         return value
-    if keys[-1] in _DATA_PATHS:
+    section, key = keys[0], keys[-1]
+    if key in _DATA_PATHS:
         return "::".join(_absolute(part.strip(), folders) for part in value.split("::"))
-    if keys[0] == "model_init":
+    if section == "model_init":
         source, colon, subtree = value.partition(":")
         return value if "://" in value else _absolute(source, folders) + colon + subtree
-    if "pp" in keys[-1].split("_"):
+    if "pp" in key.split("_"):
         return _QUOTED.sub(lambda match: _argument(match, folders), value)
     return _absolute(value, [folder for folder in folders if _is_file(folder / value)])
 

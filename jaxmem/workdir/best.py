@@ -11,6 +11,7 @@ from etils import epath
 
 from jaxmem.workdir.storage_faults import names_in, reported
 
+_STATED_SIGNS = {"min": -1, "max": 1}
 _SIGNS = {
     **dict.fromkeys(("loss", "error", "err", "mse", "mae", "rmse", "nll", "xent"), -1),
     **dict.fromkeys(("perplexity", "ppl", "fid", "wer", "cer", "brier"), -1),
@@ -30,10 +31,11 @@ def sign_of(metric: str) -> int:
         if re.fullmatch(pattern, metric):
             return sign
     last_part = metric.rpartition("/")[2].lower()
-    words = re.split(r"[\W_]", re.sub(r"(@\d+|_top\d+|_score|_rate)$", "", last_part))
-    if words[-2:-1] in (["neg"], ["negative"], ["minus"]):
+    stem = re.sub(r"(@\d+|_top\d+|_score|_rate)$", "", last_part)
+    *qualifiers, last_word = re.split(r"[\W_]", stem)
+    if qualifiers and qualifiers[-1] in ("neg", "negative", "minus"):
         return 0
-    return _SIGNS.get(words[-1], 0)
+    return _SIGNS.get(last_word, 0)
 
 
 class Best:
@@ -49,21 +51,30 @@ class Best:
     """
 
     def __init__(self, keep_best: str) -> None:
-        stated = {"min:": -1, "max:": 1}.get(keep_best[:4])
-        self.name = keep_best[4:] if stated else keep_best
-        sign = stated or sign_of(self.name)
-        self.sign, self.is_guess = sign or 1, not sign
+        prefix, colon, name = keep_best.partition(":")
+        if colon and prefix in _STATED_SIGNS:
+            sign = _STATED_SIGNS[prefix]
+        else:
+            name = keep_best
+            sign = sign_of(name)
+        self.name = name
+        self.sign = sign or 1
+        self.is_guess = sign == 0
         self.values: dict[int, float] = {}
 
     def note(self, line: Mapping[str, Any]) -> None:
         """Takes a line of metrics.jsonl."""
-        if (value := line.get(self.name)) is not None and math.isfinite(value):
+        value = line.get(self.name)
+        if value is not None and math.isfinite(value):
             self.values[line["step"]] = value
 
     def read(self, folder: epath.Path) -> None:
         """Takes all lines of the folder's metrics.jsonl."""
-        with reported(f"read {(path := folder / 'metrics.jsonl')}"):
-            for line in path.read_text().splitlines() if path.name in names_in(folder) else ():
+        path = folder / "metrics.jsonl"
+        if path.name not in names_in(folder):
+            return
+        with reported(f"read {path}"):
+            for line in path.read_text().splitlines():
                 with contextlib.suppress(json.JSONDecodeError):  # Cut short by a kill.
                     self.note(json.loads(line))
 

@@ -41,15 +41,17 @@ def prepare(path: str) -> Iterator[epath.Path]:
                 with reported(f"use the workdir {path}"):
                     _claim(locate(path), path, token, stack)
         except (UserError, RunFailed):
-            hosts.everyone(0)
+            hosts.leaders_value(0)  # The others wait for the token, and 0 tells them to give up.
             raise
-        if not (token := hosts.everyone(token)[0][0]):
+        token = hosts.leaders_value(token)
+        if not token:
             raise UserError(f"Process 0 cannot use the workdir {path}, and says why.")
         workdir = locate(path)  # Only now, or NFS would remember that it does not exist.
-        _await(workdir / f".probe-{token}", path)
-        hosts.everyone(token)
+        probe = workdir / f".probe-{token}"
+        _await(probe, path)
+        hosts.everyone(token)  # The probe stays until all have seen it.
         if hosts.leads():
-            (workdir / f".probe-{token}").unlink(missing_ok=True)
+            probe.unlink(missing_ok=True)
         with watching(workdir):
             yield workdir
 
@@ -84,6 +86,7 @@ def watching(workdir: epath.Path) -> Iterator[None]:
 
 
 def _await(probe: epath.Path, path: str) -> None:
+    """Waits until this host sees the file that the leading one has written."""
     deadline = time.monotonic() + _NFS_CACHE_SECONDS
     while not probe.exists():
         if hosts.leads():  # It has just written the probe itself.
@@ -94,6 +97,8 @@ def _await(probe: epath.Path, path: str) -> None:
 
 
 def _claim(workdir: epath.Path, path: str, token: int, stack: contextlib.ExitStack) -> None:
+    """Makes and locks the workdir, and writes a probe for the other hosts to look for."""
+
     def remove_if_unused() -> None:
         own = {".lock", f".probe-{token}", "checkpoints"}
         if set(names_in(workdir)) <= own and not names_in(workdir / "checkpoints"):
@@ -104,7 +109,8 @@ def _claim(workdir: epath.Path, path: str, token: int, stack: contextlib.ExitSta
         _refuse_foreign(workdir)
         workdir.mkdir(parents=True, exist_ok=True)
         if not in_bucket(workdir):
-            _lock(stack.enter_context(Path(workdir, ".lock").open("a")), path)  # noqa: SIM115
+            lock_file = stack.enter_context(Path(workdir, ".lock").open("a"))  # noqa: SIM115
+            _lock(lock_file, path)
         if not existed:
             stack.callback(remove_if_unused)
         (workdir / f".probe-{token}").write_text("")
@@ -116,7 +122,8 @@ def _claim(workdir: epath.Path, path: str, token: int, stack: contextlib.ExitSta
 
 
 def _refuse_foreign(workdir: epath.Path) -> None:
-    if "config.json" not in names_in(workdir):
+    """Refuses a folder in which a run could overwrite the files of another program."""
+    if CONFIG not in names_in(workdir):
         found = [
             workdir / folder / name
             for folder, pattern in _OURS.items()
@@ -124,7 +131,7 @@ def _refuse_foreign(workdir: epath.Path) -> None:
             if re.fullmatch(pattern, name)
         ]
     else:  # Other programs' configs have a "trainer" too.
-        found = [] if "ckpt_keep_last" in stored_config(workdir) else [workdir / "config.json"]
+        found = [] if "ckpt_keep_last" in stored_config(workdir) else [workdir / CONFIG]
     if found:
         raise UserError(
             f"{found[0]} is not from a jaxmem run in this folder, and could be overwritten. "
@@ -133,7 +140,7 @@ def _refuse_foreign(workdir: epath.Path) -> None:
 
 
 def _lock(file: IO[str], path: str) -> None:
-    """The system lifts the lock when the process ends, however it does."""
+    """Keeps other runs out. The system lifts the lock however the process ends."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

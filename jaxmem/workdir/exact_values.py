@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmem.config.load import plain
+from jaxmem.config.values import plain
 
 
 @dataclasses.dataclass(frozen=True)

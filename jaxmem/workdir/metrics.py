@@ -29,11 +29,21 @@ class MetricWriter:
         self._path = workdir / "metrics.jsonl"
         self.latest: dict[str, Any] = {}
         self.last_line: dict[str, Any] = {}
-        self._events = None
+        self._events: EventsWriter | None = None  # Only the leading process has one.
         if not hosts.leads():
             return
-        kept, resumed = [], self._path.name in names_in(workdir)
-        for line in self._path.read_text().splitlines() if resumed else ():
+        self._forget_after(start)
+        # Not the SummaryWriter, whose thread dies on a full disk and then blocks its caller.
+        self._events = EventsWriter(str(workdir / "events"), f".{time.time_ns()}")
+        self._event(start + 1, file_version="brain.Event:2")
+        self._event(start + 1, session_log=event_pb2.SessionLog(status="START"))
+
+    def _forget_after(self, start: int) -> None:
+        """Rewrites the file with only the lines up to step `start`, and takes those in."""
+        workdir = self._path.parent
+        text = self._path.read_text() if self._path.name in names_in(workdir) else ""
+        kept = []
+        for line in text.splitlines():
             try:
                 record = json.loads(line)
             except json.JSONDecodeError:  # Cut short when the process was killed.
@@ -45,10 +55,6 @@ class MetricWriter:
                 self.latest |= record
                 self.last_line = record
         write_atomically(self._path, "".join(kept))
-        # Not the SummaryWriter, whose thread dies on a full disk and then blocks its caller.
-        self._events = EventsWriter(str(workdir / "events"), f".{time.time_ns()}")
-        self._event(start + 1, file_version="brain.Event:2")
-        self._event(start + 1, session_log=event_pb2.SessionLog(status="START"))
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         """Appends one line."""

@@ -10,7 +10,8 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from jaxmem import trees
-from jaxmem.config.load import override, plain
+from jaxmem.config.load import override
+from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins, registry
 from jaxmem.workdir import exact_values, runs

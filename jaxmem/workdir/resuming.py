@@ -7,8 +7,7 @@ import shlex
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxmem.config import levers
-from jaxmem.config.defaults import engine_value, schema
+from jaxmem.config.defaults import engine_value, trainer_levers
 from jaxmem.config.durations import Timescale
 from jaxmem.config.rescale import rescale
 from jaxmem.errors import UserError
@@ -47,7 +46,7 @@ def check_config(
     workdir: epath.Path, config: ConfigDict, old: TrainingData, new: TrainingData, confirmed: bool
 ) -> None:
     """Shows the changes that would alter the run, and refuses them unless they are confirmed."""
-    free = [key for key, x in levers.among(schema(config.trainer)[0]).items() if x.resumable]
+    free = [key for key, lever in trainer_levers(config.trainer).items() if lever.resumable]
     changes = runs.changes(workdir, config, "|".join([_FREE, *free]))
     changed = "".join(map(str, changes))
     if old.examples not in (0, new.examples):
@@ -76,18 +75,20 @@ def _way_back(workdir: epath.Path, changes: list[runs.Change]) -> str:
 
 def earlier(workdir: epath.Path, examples: int) -> tuple[Timescale, int]:
     """Returns the timescale of the run so far, and the steps between its checkpoints for good."""
-    config = rescale(runs.read_config(workdir))[0]
+    config, _ = rescale(runs.read_config(workdir))
     scale = Timescale.of(config, examples)
     return scale, scale.steps(config, "keep_ckpt")
 
 
 def endangered(workdir: epath.Path, config: ConfigDict) -> set[int]:
     """Returns the newest and best checkpoints that only the stored config would keep."""
-    stored, steps = runs.stored_config(workdir), saved_steps(workdir)
+    stored = runs.stored_config(workdir)
+    steps = saved_steps(workdir)
     found: set[int] = set()
     if config.ckpt_keep_last < stored["ckpt_keep_last"]:
         found.update(steps[-stored["ckpt_keep_last"] :])
-    old, new = Best(stored_keep_best(workdir)), Best(engine_value(config, "keep_best") or "")
+    old = Best(stored_keep_best(workdir))
+    new = Best(engine_value(config, "keep_best") or "")
     if old.name and "metrics.jsonl" not in names_in(workdir):
         return set(steps)  # Any of them may be the best.
     if (old.name, old.sign) != (new.name, new.sign) or _scores_otherwise(workdir, config):
@@ -104,17 +105,21 @@ def endangered(workdir: epath.Path, config: ConfigDict) -> set[int]:
 def _scores_otherwise(workdir: epath.Path, config: ConfigDict) -> bool:
     """Whether an evaluator has changed, so that its new values cannot be held against its old."""
     stored = runs.stored_config(workdir)["evals"]
-    kept = "|".join(re.escape(name) for name, x in config.evals.items() if x and stored.get(name))
-    return bool(runs.differences(workdir, config, rf"(?!evals\.({kept})\.(?!log_)).*"))
+    in_both = [name for name, entry in config.evals.items() if entry and stored.get(name)]
+    compared = rf"evals\.({'|'.join(map(re.escape, in_both))})\.(?!log_)"
+    return bool(runs.changes(workdir, config, ignored=rf"(?!{compared}).*"))
 
 
 def report_new_length(step: Step, old: Timescale, new: Timescale, start: int) -> None:
-    """Schedules follow the length of the run, so a new length moves the learning rate."""
-    if old.total_steps != new.total_steps:
-        before, after = (
-            step.optimizer.learning_rate(step.optimizer.rates(x)(start)) for x in (old, new)
-        )
-        _log.warning(
-            "The run now has %d steps, not %d. After step %d the learning rate is %.3g, not %.3g.",
-            *(new.total_steps, old.total_steps, start, after, before),
-        )
+    """Warns if the run's length has changed, because the schedules follow it."""
+    if old.total_steps == new.total_steps:
+        return
+    optimizer = step.optimizer
+    _log.warning(
+        "The run now has %d steps, not %d. After step %d the learning rate is %.3g, not %.3g.",
+        new.total_steps,
+        old.total_steps,
+        start,
+        optimizer.learning_rate(optimizer.rates(new)(start)),
+        optimizer.learning_rate(optimizer.rates(old)(start)),
+    )

@@ -15,7 +15,8 @@ from ml_collections import ConfigDict
 
 from jaxmem import trees
 from jaxmem.config.defaults import declared_keys
-from jaxmem.config.load import override, plain
+from jaxmem.config.load import override
+from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins, registry
 from jaxmem.workdir import exact_values, migrations
@@ -23,7 +24,8 @@ from jaxmem.workdir.anchoring import anchored
 from jaxmem.workdir.exact_values import as_json
 from jaxmem.workdir.storage_faults import names_in, reported
 
-CONFIG, ORIGIN = "config.json", "config_origin.json"
+CONFIG = "config.json"
+ORIGIN = "config_origin.json"
 _EARLIER = "run_"
 """Starts the names of the copies of those two in a checkpoint from before the latest resume."""
 
@@ -67,7 +69,7 @@ def locate(path: str) -> epath.Path:
 
 
 def in_bucket(path: epath.Path) -> bool:
-    """A bucket has no locks, and can neither append to a file nor rename a folder at one stroke."""
+    """Whether it is in a bucket, which cannot lock, append, or rename a folder atomically."""
     return "://" in str(path)
 
 
@@ -157,6 +159,7 @@ def read_origin(workdir: epath.Path, step: int | None = None) -> Origin:
 
 
 def _file(workdir: epath.Path, name: str, step: int | None) -> epath.Path:
+    """Returns the checkpoint's own copy of a config file if it has one, else the workdir's."""
     checkpoint = workdir / "checkpoints" / str(step)
     if step and _EARLIER + CONFIG in names_in(checkpoint):
         return checkpoint / (_EARLIER + name)
@@ -197,8 +200,10 @@ def changes(
 
     Two paths to one place, each from its own working directory, are no difference.
     """
-    stored, given = as_json(read_config(workdir, step=step)), as_json(config)
-    old, new = trees.flatten(stored, "."), trees.flatten(given, ".")
+    stored = as_json(read_config(workdir, step=step))
+    given = as_json(config)
+    old = trees.flatten(stored, ".")
+    new = trees.flatten(given, ".")
     old_places = trees.flatten(anchored(stored, start_folders(workdir, step)), ".")
     new_places = trees.flatten(anchored(given, [Path.cwd()]), ".")
     return [

@@ -24,7 +24,8 @@ class Staging:
         if in_bucket(workdir) and hosts.leads():
             self._scratch = tempfile.TemporaryDirectory(prefix="jaxmem-")
             self.folder = epath.Path(self._scratch.name)
-            with reported(f"read {(metrics := workdir / 'metrics.jsonl')}"):
+            metrics = workdir / "metrics.jsonl"
+            with reported(f"read {metrics}"):
                 if metrics.name in names_in(workdir):
                     metrics.copy(self.folder / metrics.name)
 

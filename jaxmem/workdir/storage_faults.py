@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
+from types import TracebackType
 
 import jax
 from etils import epath
@@ -31,8 +31,9 @@ def _errno(error: BaseException) -> int | None:
 
 
 def is_damage(error: BaseException) -> bool:
-    """Whether a part is missing, cut short or changed. Any other fault may pass."""
-    if number := _errno(error):
+    """Whether a part is missing, cut short or changed. Any other fault may be temporary."""
+    number = _errno(error)
+    if number:
         return number == errno.ENOENT
     cause = error.__cause__ or error
     kinds = Damaged, FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError
@@ -59,32 +60,47 @@ def vanished(workdir: epath.Path) -> RunFailed:
 
 
 def names_in(folder: epath.Path) -> list[str]:
-    """Unlike `exists` and `glob`, this does not answer a fault with "nothing there"."""
+    """Lists a folder, if it exists. Unlike `glob`, this raises if the storage has a fault."""
     with reported(f"list {folder}"), contextlib.suppress(FileNotFoundError, NotADirectoryError):
         return [path.name for path in folder.iterdir()]
     return []
 
 
 def brief(error: BaseException) -> str:
-    """TensorStore's messages run to pages. The system's own reason, if there is one, suffices."""
-    text = str(error.__cause__ or error) or repr(error)
-    if number := _errno(error):
+    """Returns the reason for an error in a few words. TensorStore's messages run to pages."""
+    number = _errno(error)
+    if number:
         return os.strerror(number)
     if isinstance(error, FileNotFoundError):  # gcsfs gives only a URL.
         return os.strerror(errno.ENOENT)
+    text = str(error.__cause__ or error) or repr(error)
     return re.split(r"\n| \[\w+ ?\w*=", text)[0][:300]
 
 
 def silence_orbax() -> None:
     """A failed read or write is reported once. This drops its echoes from other threads."""
 
-    def is_echo(error: Any) -> bool:
-        abandoned = isinstance(getattr(error, "__cause__", None), GeneratorExit)
-        return abandoned or (
-            isinstance(error, RuntimeError) and str(error) == "Event loop is closed"
-        )
+    report = sys.excepthook
+    report_unraisable = sys.unraisablehook
 
-    report, report_unraisable = sys.excepthook, sys.unraisablehook
-    sys.excepthook = lambda *args: None if is_echo(args[1]) else report(*args)
-    sys.unraisablehook = lambda x: None if is_echo(x.exc_value) else report_unraisable(x)
+    def excepthook(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        if not _is_echo(error):
+            report(kind, error, traceback)
+
+    def unraisablehook(event: "sys.UnraisableHookArgs") -> None:
+        if not _is_echo(event.exc_value):
+            report_unraisable(event)
+
+    sys.excepthook = excepthook
+    sys.unraisablehook = unraisablehook
     logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
+
+
+def _is_echo(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    was_abandoned = isinstance(error.__cause__, GeneratorExit)
+    loop_is_closed = isinstance(error, RuntimeError) and str(error) == "Event loop is closed"
+    return was_abandoned or loop_is_closed

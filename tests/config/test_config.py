@@ -201,7 +201,7 @@ def test_overrides_reach_references_and_every_schedule_that_trains(write):
 )
 def test_big_visions_memory_keys_are_mapped(config, memory):
     config = plain(config)
-    ported.translate(config, schema("contrastive")[0], [])
+    ported.translate(config, schema("contrastive"), [])
     assert config["memory"] == memory
 
 

@@ -37,7 +37,7 @@ from jaxmem.step.builder import Step
 from jaxmem.step.state import TrainState
 from jaxmem.weights import npz, saved
 from jaxmem.weights.exporting import export
-from jaxmem.workdir.checkpoint import Checkpoints
+from jaxmem.workdir.checkpointer import Checkpoints
 from jaxmem.workdir.runs import keep_config, locate, write_config
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

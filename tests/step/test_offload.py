@@ -21,7 +21,7 @@ from support import (
 from jaxmem.config import load_config
 from jaxmem.step import chunks
 from jaxmem.step.builder import Step
-from jaxmem.workdir.checkpoint import Checkpoints
+from jaxmem.workdir.checkpointer import Checkpoints
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 ALL = "inputs+activations+optimizer"

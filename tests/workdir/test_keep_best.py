@@ -14,7 +14,8 @@ from jaxmem.evaluators import register_evaluator
 from jaxmem.loop import training
 from jaxmem.weights.exporting import export
 from jaxmem.workdir.best import Best
-from jaxmem.workdir.checkpoint import Checkpoints, read_variables, saved_steps
+from jaxmem.workdir.checkpoint import read_variables, saved_steps
+from jaxmem.workdir.checkpointer import Checkpoints
 
 SCORES = [9, math.nan, 2, 5, 5, math.inf, 1, 4, 6, 3]
 """By step. That of step 0 is never logged."""

@@ -26,7 +26,8 @@ from jaxmem.loop.evaluation import Evaluation
 from jaxmem.loop.inputs import Inputs
 from jaxmem.step.builder import Step
 from jaxmem.weights.exporting import export
-from jaxmem.workdir.checkpoint import Checkpoints, read_variables
+from jaxmem.workdir.checkpoint import read_variables
+from jaxmem.workdir.checkpointer import Checkpoints
 from jaxmem.workdir.runs import read_config
 
 

@@ -11,7 +11,7 @@ from jaxmem.config import load_config
 from jaxmem.errors import RunFailed
 from jaxmem.loop import offline, training
 from jaxmem.workdir import checkpoint, runs
-from jaxmem.workdir.checkpoint import Checkpoints
+from jaxmem.workdir.checkpointer import Checkpoints
 from jaxmem.workdir.metrics import MetricWriter
 
 KEYS = {
@@ -63,7 +63,7 @@ def test_training_says_that_its_workdir_has_vanished(finished, tmp_path, monkeyp
 
 def test_so_does_reading_its_weights(finished, tmp_path, monkeypatch):
     folder = tmp_path / "run"
-    before(monkeypatch, checkpoint, "_notes_and_shapes", lambda: shutil.rmtree(folder))
+    before(monkeypatch, checkpoint, "notes_and_shapes", lambda: shutil.rmtree(folder))
     for read in (
         lambda: checkpoint.read_variables(epath.Path(folder)),
         lambda: offline.evaluate(load_config(TOY, KEYS), jax.devices()[:1], str(folder)),

@@ -13,8 +13,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxmem import trees
-from jaxmem.config import levers
-from jaxmem.config.defaults import schema
+from jaxmem.config.defaults import trainer_levers
 from jaxmem.config.keys import Situation
 from jaxmem.config.load import override, plain
 from jaxmem.errors import UserError
@@ -53,7 +52,7 @@ class Setting(dict[str, Any]):
 def ladders(config: ConfigDict, target: Target) -> dict[str, list[Any]]:
     """Returns the values that a search may give each lever, the plainest first."""
     run = Situation(config, target.count, target.platform, build_trainer(config).batch_statistics)
-    declared = levers.among(schema(config.trainer)[0])
+    declared = trainer_levers(config.trainer)
     rungs = {key: list(x.ladder(run)) for key, x in declared.items() if x.ladder and x.resumable}
     return {key: values for key, values in rungs.items() if values}
 
