@@ -21,6 +21,7 @@ from jaxmem.step.settings import build_trainer
 from jaxmem.weights import read_run
 from jaxmem.weights.exporting import export
 from jaxmem.workdir import runs
+from jaxmem.workdir.reopening import reopen
 
 RELEASED = ROOT / "tests" / "released"
 METHODS = ["contrastive", "ijepa", "distill", "segment"]
@@ -52,7 +53,8 @@ def test_a_stored_run_keeps_the_keys_that_its_trainer_had_before_the_engine(tmp_
         override(values, {})
 
     (tmp_path / "config.json").write_text(json.dumps(values))
-    stored = runs.read_config(runs.locate(str(tmp_path)), str(trainer))
+    stored = reopen(runs.locate(str(tmp_path)), {"trainer": str(trainer)})
+    assert not runs.changes(runs.locate(str(tmp_path)), stored, ignored="")
     assert jaxmem.run(stored, tmp_path / "run").best is None
     assert json.loads((tmp_path / "run" / "config.json").read_text()).items() >= own.items()
 

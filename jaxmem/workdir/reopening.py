@@ -10,7 +10,6 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from jaxmem import trees
-from jaxmem.config.load import override
 from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins, registry
@@ -44,7 +43,7 @@ def reopen(workdir: epath.Path, overrides: Mapping[str, Any], step: int = 0) -> 
     values["trainer"] = overrides.get("trainer") or _trusted_trainer(values["trainer"], workdir)
     for entry in _evaluator_files(values).values():
         entry["type"] = plugins.vetted(entry["type"])
-    values = plain(override(values, overrides))
+    values = plain(runs.checked_config(values, overrides))
     _load_evaluators(values, workdir)
     _refuse_lost_values(values, workdir)
     _refuse_unregistered(values, origin.registered, workdir)

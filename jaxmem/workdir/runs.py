@@ -128,9 +128,14 @@ def read_config(
     values["trainer"] = trainer or plugins.vetted(values["trainer"])
     if values["trainer"].startswith(plugins.UNTRUSTED):
         return ConfigDict(values).lock()
-    if declared_keys(values["trainer"]) is None:
-        values = migrations.with_own_keys(values)
-    return override(values, {})
+    return checked_config(values, {})
+
+
+def checked_config(stored: dict[str, Any], overrides: Mapping[str, Any]) -> ConfigDict:
+    """Returns stored values as a complete config. It runs their trainer, so trust that first."""
+    if declared_keys(stored["trainer"]) is None:
+        stored = migrations.with_own_keys(stored)
+    return override(stored, overrides)
 
 
 def stored_config(workdir: epath.Path, step: int | None = None) -> dict[str, Any]:

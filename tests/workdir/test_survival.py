@@ -20,6 +20,7 @@ from support import ROOT, TOY, controls, flags, random_batch, random_state, read
 import jaxmem
 from jaxmem.config import load_config
 from jaxmem.config.load import override
+from jaxmem.data.source import as_source
 from jaxmem.errors import RunFailed, UserError
 from jaxmem.loop import opening, training
 from jaxmem.loop.evaluation import Evaluation
@@ -168,7 +169,7 @@ def test_a_workdir_that_orbax_cannot_use_is_refused(tmp_path, monkeypatch, path)
 
 
 def test_data_of_another_size_is_another_run(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(opening, "open_for_training", lambda data: [{}] * 7)
+    monkeypatch.setattr(opening, "open_for_training", lambda data: as_source([{}] * 7))
     with pytest.raises(UserError, match="were 30,000, are 7"):
         train(shutil.copytree(finished, tmp_path / "run"))
 
