@@ -80,7 +80,9 @@ def losses(local: list[Any], reduced: bool) -> bool:
 def attention(local: list[Any], reduced: bool) -> bool:
     import contenders
 
-    kinds, right = ["xla", "blockwise", *["cudnn"] * (local[0].platform == "gpu")], True
+    kinds, right = ["xla", "blockwise"], True
+    if local[0].platform == "gpu":
+        kinds.append("cudnn")
     cases: list[tuple[tuple[int, ...], dict[str, Any]]] = [
         ((128, 196, 12, 64), {}),
         ((128, 197, 12, 64), {}),

@@ -52,7 +52,8 @@ def losses(rounds: int) -> None:
                     },
                     **{name: run for name, run in theirs.items() if name.startswith(peer)},
                 }
-                report(times := interleave(runs, rounds), "fused")
+                times = interleave(runs, rounds)
+                report(times, "fused")
                 for rival in "all_gather", "matmuls", peer:
                     medians = {
                         k: statistics.median(x) for k, x in times.items() if k.startswith(rival)

@@ -79,20 +79,21 @@ def soak(
         ]
 
     def finished(workdir: Path) -> Any:
-        if (run := subprocess.run(command(workdir), capture_output=True, text=True)).returncode:
+        run = subprocess.run(command(workdir), capture_output=True, text=True)
+        if run.returncode:
             raise SystemExit(f"The run failed by itself:\n{run.stderr}")
         return outcome(workdir)
 
     expected, done, runs = finished(folder / "undisturbed"), 0, 0
-    same, hits = (
-        [step for step, _ in expected[2]] == [*range(1, steps + 1)],
-        collections.Counter[str](),
-    )
+    same = [step for step, _ in expected[2]] == [*range(1, steps + 1)]
+    hits = collections.Counter[str]()
     while done < kills:
-        runs, workdir = runs + 1, folder / f"killed{runs}"
-        while done < kills and kill_once(
-            command(workdir), workdir, moment := MOMENTS[done % len(MOMENTS)], rng
-        ):
+        runs += 1
+        workdir = folder / f"killed{runs}"
+        while done < kills:
+            moment = MOMENTS[done % len(MOMENTS)]
+            if not kill_once(command(workdir), workdir, moment, rng):
+                break
             hits["mid-save" if moment != "starting" and saving(workdir) else "other"] += 1
             done += 1
         same &= finished(workdir) == expected

@@ -97,7 +97,9 @@ def serve(folder: str) -> dict[str, Callable[[], object]]:
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     gcs, s3 = (importlib.import_module(name).Bucket() for name in ("gcs_server", "s3_server"))
     for path in Path(folder).glob("*/*.tar"):
-        gcs.put(name := str(path.relative_to(folder)), data := path.read_bytes())
+        name = str(path.relative_to(folder))
+        data = path.read_bytes()
+        gcs.put(name, data)
         s3.put(name, data)
     return {
         "environment": lambda: gcs.environment(folder) | s3.environment(folder),
@@ -190,7 +192,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if args.what == "speed":
             write_shards(Path(folder, "tiny"), args.shards, BATCH)
-            write_shards(Path(folder, "full"), args.shards, length := args.shard_batches * BATCH)
+            length = args.shard_batches * BATCH
+            write_shards(Path(folder, "full"), args.shards, length)
             for workers in args.workers:  # The clients keep the first address that they are given.
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                     pool.submit(speed, folder, args.shards, length, workers, args.rounds).result()

@@ -76,7 +76,8 @@ def main() -> int:
         rows.append(planner.loss(case.config, case.target))
         rows[-1].settings = case.settings
     print(markdown(rows))
-    if args.svg and (svg := plots.scaling(rows, TITLE, name)):
+    svg = plots.scaling(rows, TITLE, name) if args.svg else None
+    if svg:
         args.svg.write_text(svg, encoding="utf-8")
     return 0
 

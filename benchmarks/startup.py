@@ -39,7 +39,8 @@ def first_step(folder: Path, *flags: str) -> str:
         command += [f"--config.input.data.path={folder}", f"--workdir={scratch}/run"]
         command += ["--config.total_steps=1", "--config.evals={}"]
         began, env = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": scratch}
-        with open(log := Path(scratch, "log"), "w") as out:
+        log = Path(scratch, "log")
+        with open(log, "w") as out:
             _, status, usage = os.wait4(
                 subprocess.Popen(command, env=env, stdout=out, stderr=out).pid, 0
             )
@@ -73,8 +74,10 @@ def main() -> None:
     print("| Shards | No counts | `sizes.json` | `num_examples=exact` |\n|---|---|---|---|")
     for count in args.shards:
         with tempfile.TemporaryDirectory() as scratch:
-            write_shard(original := Path(scratch, "original"), args.examples)
-            (folder := Path(scratch, "shards")).mkdir()
+            original = Path(scratch, "original")
+            write_shard(original, args.examples)
+            folder = Path(scratch, "shards")
+            folder.mkdir()
             sizes = {f"{number:06}.tar": args.examples for number in range(count)}
             for name in sizes:
                 (folder / name).symlink_to(original)

@@ -89,7 +89,8 @@ def report(runs: Sequence[Run], shares: timing.Shares) -> None:
     ratios: dict[str, list[float]] = {"fit": [], "check": []}
     for run in runs:
         facts, predicted = run.facts, run.predicted(shares)
-        ratios[facts["use"]].append(ratio := predicted / run.published)
+        ratio = predicted / run.published
+        ratios[facts["use"]].append(ratio)
         times = units.seconds(run.published), units.seconds(predicted)
         cells.append([facts["name"], facts["target"], facts["use"], *times, f"{ratio - 1:+.0%}"])
     headings = "Run", "Target", "Use", "Published step", "Predicted step", "Error"

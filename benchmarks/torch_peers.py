@@ -24,7 +24,8 @@ def open_clip_losses(rank: int, store: str, examples: int, width: int) -> dict[s
     spec: Any = importlib.util.spec_from_file_location(
         "loss", Path(package.origin).with_name("loss.py")
     )
-    spec.loader.exec_module(theirs := importlib.util.module_from_spec(spec))
+    theirs = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(theirs)
 
     x, noise = torch.randn(2, examples, width)
     inputs = [torch.nn.functional.normalize(z).requires_grad_() for z in (x, x + noise)]

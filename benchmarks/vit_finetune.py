@@ -20,7 +20,8 @@ def write_classes(data: Path, split: str, count: int, folder: Path) -> str:
     """Writes the first images of a split, in a subfolder for each class."""
     images, labels = read(data, split)
     for index in range(count):
-        (place := folder / split / str(labels[index])).mkdir(parents=True, exist_ok=True)
+        place = folder / split / str(labels[index])
+        place.mkdir(parents=True, exist_ok=True)
         Image.fromarray(images[index]).save(place / f"{index}.png")
     return str(folder / split)
 
