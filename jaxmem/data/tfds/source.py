@@ -5,7 +5,7 @@ import functools
 import io
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import filelock
@@ -13,16 +13,15 @@ import numpy as np
 import tensorflow_datasets as tfds
 from tensorflow_datasets.proto import tf_example_pb2
 
-from jaxmem.data.splits import Request
 from jaxmem.data.order import Blocks
 from jaxmem.data.source import NO_CAPTION, BadRecord, Example, Source, attempt
+from jaxmem.data.splits import Request
 from jaxmem.data.storage import files
 from jaxmem.data.tables import columns
 from jaxmem.data.tfds import digit_strips  # noqa: F401  It tells TFDS of its data set.
 from jaxmem.data.tfds.tfrecord import TfRecords
 from jaxmem.errors import UserError, unknown
 
-_Builder = tfds.core.DatasetBuilder
 _FORMAT = tfds.core.FileFormat.ARRAY_RECORD
 _PLAIN_FEATURES = (tfds.features.Image, tfds.features.Text, tfds.features.ClassLabel)
 
@@ -37,7 +36,9 @@ class TfdsSource(Source):
 
     reads_in_bulk = True
 
-    def __init__(self, builder: _Builder, split: str, records: Any, keys: dict[str, str]) -> None:
+    def __init__(
+        self, builder: tfds.core.DatasetBuilder, split: str, records: Any, keys: dict[str, str]
+    ) -> None:
         self.split = split
         self._name = builder.name
         self._records = records
@@ -110,7 +111,7 @@ class TfRecordSource(TfdsSource):
 
     blocks: Blocks
 
-    def __init__(self, builder: _Builder, split: str, keys: dict[str, str]) -> None:
+    def __init__(self, builder: tfds.core.DatasetBuilder, split: str, keys: dict[str, str]) -> None:
         records = TfRecords(builder.info.splits[split].file_instructions)
         super().__init__(builder, split, records, keys)
         self.blocks = records.blocks
@@ -153,7 +154,7 @@ def open_prepared(folder: str, data: Request) -> TfdsSource:
     return _open_split(builder, data)
 
 
-def _open_split(builder: _Builder, data: Request) -> TfdsSource:
+def _open_split(builder: tfds.core.DatasetBuilder, data: Request) -> TfdsSource:
     name = builder.name
     split = data.split
     try:
@@ -188,7 +189,7 @@ def _feature_names(feature: Any, prefix: str = "") -> Iterator[str]:
         yield prefix[:-1]
 
 
-def _builder(name: str, data_dir: str | None) -> _Builder:
+def _builder(name: str, data_dir: str | None) -> tfds.core.DatasetBuilder:
     try:
         return tfds.builder(name, data_dir=data_dir, try_gcs=False)
     except tfds.core.DatasetNotFoundError:
@@ -197,12 +198,12 @@ def _builder(name: str, data_dir: str | None) -> _Builder:
         raise UserError(f"Cannot open the data set {name!r}: {error}") from None
 
 
-def _is_prepared(builder: _Builder) -> bool:
+def _is_prepared(builder: tfds.core.DatasetBuilder) -> bool:
     """Like `builder.is_prepared`, which logs a warning whenever the answer is no."""
     return builder.data_path.exists() and builder.is_prepared()
 
 
-def _prepare(builder: _Builder) -> None:
+def _prepare(builder: tfds.core.DatasetBuilder) -> None:
     """Downloads and writes the data set, unless another process does so first."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
