@@ -22,11 +22,11 @@ class Model:
 
     Attributes:
         predict: Takes the name of a function in `Trainer.predict`, a batch of global arrays
-            sharded on their first axis, and a function that finishes the batch on the device,
-            which keys the cache of compiled programs. Returns rows sharded likewise.
+            sharded on their first axis, and the preprocessing that is left for the device, such
+            as `Feed.finish`. Returns rows sharded likewise. Each new such function compiles anew.
         step: The number of updates done.
         workdir: The run's folder, if it has one.
-        score: Serves the `loss` evaluator.
+        score: Returns the trainer's summed loss and metrics over the pieces of one batch.
     """
 
     predict: Callable[[str, Batch, Callable[[Batch], Batch]], Any]
@@ -72,9 +72,13 @@ class Options:
 
 
 def pass_size(wanted: int, config: Mapping[str, Any], mesh: Mesh) -> int:
-    """Returns `wanted`, or for 0 no more than a training batch. Neither exceeds the micro-batch."""
+    """Returns the examples in one pass: `wanted`, but at most a micro-batch for each device.
+
+    A `wanted` of 0 means a training batch, up to `LARGEST_DEFAULT_DEVICE_BATCH` for each device.
+    """
     if not wanted:
-        usual = mesh.size * LARGEST_DEFAULT_DEVICE_BATCH
-        wanted = min(config.get("input", {}).get("batch_size") or usual, usual)
+        largest = mesh.size * LARGEST_DEFAULT_DEVICE_BATCH
+        trained = config.get("input", {}).get("batch_size")
+        wanted = min(trained, largest) if trained else largest
     microbatch = config.get("memory", {}).get("microbatch")
     return min(wanted, mesh.size * microbatch) if microbatch else wanted

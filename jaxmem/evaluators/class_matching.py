@@ -45,6 +45,9 @@ def _pair_equal(
 
 
 def _plain(name: str) -> str:
-    """A hyphen counts as a space only inside a name, so that "A-" is not "A", nor "-1" "1"."""
+    """Returns the name in lower case, with single spaces between its words.
+
+    A hyphen counts as a space only inside a name, so that "A-" is not "A", nor "-1" "1".
+    """
     spaced = re.sub(r"_|(?<=\w)-(?=\w)", " ", unicodedata.normalize("NFC", str(name)))
     return " ".join(spaced.casefold().split())

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -50,8 +51,12 @@ class Feed:
         source = as_source(source)
         self._records = usable_records(source, pipeline if screen_pp else None)
         self.count = len(self._records)
-        self._source, self._pipeline, self._keys, self._mesh = source, pipeline, keys, mesh
-        self.batch_size = -(-min(batch_size, self.count) // mesh.size) * mesh.size
+        self._source = source
+        self._pipeline = pipeline
+        self._keys = keys
+        self._mesh = mesh
+        per_device = math.ceil(min(batch_size, self.count) / mesh.size)
+        self.batch_size = per_device * mesh.size
         self.finish = pipeline.device
         self._load([0])  # A mistake in pp shows now, rather than at the first evaluation.
 
@@ -62,7 +67,10 @@ class Feed:
     def batch_at(
         self, start: int, complete: Callable[[Batch, list[int]], Batch] = lambda batch, _: batch
     ) -> Batch:
-        """Returns the batch from example `start` on. `complete` gets a host's rows and places."""
+        """Returns the batch from example `start` on.
+
+        `complete` may change this host's rows first. It gets them, and their places in the feed.
+        """
         places = self._own_places(start)
         return self._shard(complete(self._load(places), places))
 
@@ -70,10 +78,11 @@ class Feed:
         """Returns the model's output for every example, without padding, on every host."""
         parts = []
         local = self._load(self._own_places(0))
-        for end in range(self.batch_size, self.count + self.batch_size, self.batch_size):
+        for start in range(0, self.count, self.batch_size):
             output = model.predict(fn_name, self._shard(local), self.finish)
-            if end < self.count:
-                local = self._load(self._own_places(end))  # The devices work meanwhile.
+            next_start = start + self.batch_size
+            if next_start < self.count:
+                local = self._load(self._own_places(next_start))  # The devices work meanwhile.
             parts.append(to_host(output, self._mesh).copy())  # A view would keep their buffer.
         return np.concatenate(parts)[: self.count]
 
@@ -100,14 +109,15 @@ class Feed:
         return other
 
     def _own_places(self, start: int) -> list[int]:
+        """Returns the examples that this host reads of the batch from `start` on."""
         rows = hosts.own_rows(list(self._mesh.devices), self.batch_size)
         return [min(start + row, self.count - 1) for row in rows]
 
     def _shard(self, local: Batch) -> Batch:
         return jax.make_array_from_process_local_data(NamedSharding(self._mesh, P(AXIS)), local)
 
-    def _load(self, rows: list[int]) -> Batch:
-        indices = self._records[rows].tolist()
+    def _load(self, places: list[int]) -> Batch:
+        indices = self._records[places].tolist()
         batch = load_batch(self._source, self._pipeline, indices, 0, indices, self._keys)
         for key in self._keys:
             if key not in batch:

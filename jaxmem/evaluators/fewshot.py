@@ -60,18 +60,23 @@ class FewShotOptions:
 def accuracy(
     known: np.ndarray, known_labels: np.ndarray, features: np.ndarray, labels: np.ndarray, l2: float
 ) -> float:
-    """Fits to the known features, standardised, and scores the others."""
+    """Returns the accuracy on `features` of a ridge regression that is fitted to the known ones."""
     from sklearn.linear_model import Ridge
 
     if not (np.isfinite(known).all() and np.isfinite(features).all()):
         return float("nan")
-    mean, spread = known.mean(axis=0, dtype=float), known.std(axis=0, dtype=float) + 1e-5
-    x, test = (
-        np.c_[(z - mean) / spread, np.full(len(z), _BIAS_FEATURE)] for z in (known, features)
-    )
+    mean = known.mean(axis=0, dtype=float)
+    spread = known.std(axis=0, dtype=float) + 1e-5
+
+    def standardised(x: np.ndarray) -> np.ndarray:
+        return np.c_[(x - mean) / spread, np.full(len(x), _BIAS_FEATURE)]
+
     classes = np.unique(known_labels)
-    ridge = Ridge(l2, fit_intercept=False).fit(x, np.where(known_labels[:, None] == classes, 1, -1))
-    return float(np.mean(classes[ridge.predict(test).reshape(len(test), -1).argmax(1)] == labels))
+    targets = np.where(known_labels[:, None] == classes, 1, -1)
+    ridge = Ridge(l2, fit_intercept=False).fit(standardised(known), targets)
+    scores = ridge.predict(standardised(features)).reshape(len(features), -1)
+    predicted = classes[scores.argmax(axis=1)]
+    return float(np.mean(predicted == labels))
 
 
 def _draw(labels: np.ndarray, shots: int, seed: int) -> np.ndarray:
@@ -94,19 +99,18 @@ def build(name: str, options: FewShotOptions, config: Mapping[str, Any], mesh: M
         fit = split_of(data_sets[0], fit_split, options.pp_train)
         test = split_of(data_sets[-1], test_split, options.pp_eval)
         tasks[task] = open_fit_and_test(fit, test, config, mesh)
-    first = {tuple(pair) for pair in options.display_first}
+    shown_first = {tuple(pair) for pair in options.display_first}
 
     def evaluate(model: Model) -> dict[str, float]:
         metrics = {}
         for task, (pool, scored) in tasks.items():
             known, features = pool.features(model), scored.features(model)
             for seed, shots in itertools.product(range(options.num_seeds), options.shots):
-                rows = _draw(pool.labels, shots, seed)
-                start = options.prefix + ("a/" if (task, shots) in first else "z/")
-                score = accuracy(
-                    known[rows], pool.labels[rows], features, scored.labels, options.l2_reg
+                drawn = _draw(pool.labels, shots, seed)
+                group = "a" if (task, shots) in shown_first else "z"
+                metrics[f"{options.prefix}{group}/{task}_{shots}shot-seed-{seed}"] = accuracy(
+                    known[drawn], pool.labels[drawn], features, scored.labels, options.l2_reg
                 )
-                metrics[f"{start}{task}_{shots}shot-seed-{seed}"] = score
         return metrics
 
     return evaluate

@@ -30,10 +30,10 @@ class LossOptions(Options):
     pp: str = ""
 
 
-def _pass(
+def _loss_pass(
     options: LossOptions, config: Mapping[str, Any], mesh: Mesh, trainer: Trainer
 ) -> LossPass:
-    """A coupled loss sees a whole batch, whose outputs are still made a pass at a time."""
+    """Returns the sizes to score at. A coupled loss sees a whole batch, made a piece at a time."""
     rows = batch_size = options.pass_size(config, mesh)
     if trainer.couples_examples:
         batch_size = options.batch_size or config["input"]["batch_size"]
@@ -41,13 +41,15 @@ def _pass(
     return LossPass(batch_size, trainer.example, rows, options.pp or config["input"]["pp"])
 
 
-@register("loss", options=LossOptions, passes=lambda *given: [_pass(*given)])
+@register("loss", options=LossOptions, passes=lambda *given: [_loss_pass(*given)])
 def build(name: str, options: LossOptions, config: Mapping[str, Any], mesh: Mesh) -> Evaluator:
-    trainer, prefix = build_trainer(ConfigDict(config)), options.metric_prefix("", name)
-    batch_size, _, rows, pp = _pass(options, config, mesh, trainer)
+    """Returns the evaluator of the mean loss, and of the metrics that training logs with it."""
+    trainer = build_trainer(ConfigDict(config))
+    prefix = options.metric_prefix("", name) or f"{name}/"
+    sizes = _loss_pass(options, config, mesh, trainer)
 
     def extras(places: list[int]) -> Batch:
-        """Each example gets what the first one of a step would, with its place as the step."""
+        """Returns what `extend_batch` adds. Example i gets what the first one of step i would."""
         if not trainer.extend_batch:
             return {}
         drawn = [trainer.extend_batch(config["seed"], i, np.array([0])) for i in places]
@@ -56,37 +58,39 @@ def build(name: str, options: LossOptions, config: Mapping[str, Any], mesh: Mesh
     def complete(batch: Batch, places: list[int]) -> Batch:
         batch = batch | extras(places)
         for key, wanted in trainer.example.items():
-            if (shape := batch[key].shape[1:]) != wanted.shape:
+            shape = batch[key].shape[1:]
+            if shape != wanted.shape:
                 raise UserError(f"pp gives {key!r} the shape {shape}, not {wanted.shape}.")
         if trainer.check_batch:
             _quietly(trainer.check_batch, batch)
         return {key: batch[key] for key in trainer.example}
 
     keys = sorted(trainer.example.keys() - extras([0]).keys())
-    source, pipeline = open_labelled(options.data, pp, config), parse_pp(pp, trainer.extend_example)
-    feed = Feed(source, pipeline, keys, rows, mesh, screen_pp=True)
+    source = open_labelled(options.data, sizes.pp, config)
+    pipeline = parse_pp(sizes.pp, trainer.extend_example)
+    feed = Feed(source, pipeline, keys, sizes.rows, mesh, screen_pp=True)
     feed.batch_at(0, complete)  # A mistake shows now.
 
     def pieces(start: int) -> Iterator[Piece]:
-        """Yields the passes over the batch that starts at that example."""
-        end = min(start + batch_size, feed.count)
+        """Yields the pieces of the batch that starts at that example."""
+        end = min(start + sizes.batch_size, feed.count)
         for first in range(start, end, feed.batch_size):
             yield Piece(feed.batch_at(first, complete), first, min(feed.batch_size, end - first))
 
     def evaluate(model: Model) -> dict[str, float]:
         assert model.score
-        starts = range(0, feed.count, batch_size)
+        starts = range(0, feed.count, sizes.batch_size)
         sums = add_up([model.score(pieces(start), feed.finish) for start in starts])
         means = {key: x.total / np.where(x.weight > 0, x.weight, 1) for key, x in sums.items()}
         metrics = trainer.finish_metrics(jax.tree.map(jnp.float32, means))
         metrics["loss"] = metrics.pop("training_loss")
-        return {(prefix or f"{name}/") + key: float(x) for key, x in metrics.items()}
+        return {prefix + key: float(x) for key, x in metrics.items()}
 
     return evaluate
 
 
 def _quietly(check: Callable[[Batch], None], batch: Batch) -> None:
-    """Only its errors apply. Its warnings are about training, and padding would set some off."""
+    """Runs the check without its warnings, which are about training and which padding sets off."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -32,7 +32,7 @@ class Pass(NamedTuple):
 
 
 class LossPass(NamedTuple):
-    """The same for the trainer's loss, which scores `batch_size` examples in passes of `rows`."""
+    """A call of the trainer's loss, which scores `batch_size` examples in pieces of `rows`."""
 
     batch_size: int
     example: _Shapes

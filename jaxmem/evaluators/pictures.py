@@ -1,5 +1,6 @@
 """Grids of pictures in the workdir."""
 
+import math
 import os
 from collections.abc import Sequence
 
@@ -22,10 +23,12 @@ def write_grid(model: Model, name: str, rows: Sequence[Sequence[np.ndarray]]) ->
     if not hosts.leads():
         return
     pictures = np.asarray(rows)
-    zoom = -(-_LEAST_SIDE // max(pictures.shape[2:4]))
+    height, width = pictures.shape[2:4]
+    zoom = math.ceil(_LEAST_SIDE / max(height, width))
     pictures = pictures.repeat(zoom, axis=2).repeat(zoom, axis=3)
     gap = [(0, 0), (0, 0), (0, _GAP), (0, _GAP), (0, 0)]
-    grid = np.vstack([np.hstack(row) for row in np.pad(pictures, gap, constant_values=255)])
+    spaced = np.pad(pictures, gap, constant_values=255)
+    grid = np.vstack([np.hstack(row) for row in spaced])
     png = encode_png(grid[:-_GAP, :-_GAP])
     folder = epath.Path(model.workdir or os.getcwd()) / "pictures"
     folder.mkdir(exist_ok=True)

@@ -109,21 +109,14 @@ def _check_needs(kind: _Type, predictions: Container[str]) -> None:
             raise UserError(f"This type needs the trainer to offer predict[{needed!r}].")
 
 
-def _read(options: Mapping[str, Any]) -> tuple[_Type, Any]:
-    given = {key: x for key, x in options.items() if key not in (*_WHEN, "ema")}
-    type_name = str(given.pop("type", ""))
-    kind = _TYPES.find(type_name)
-    if kind is None and (file := Path(type_name).expanduser()).is_file():
-        module = plugins.load(file, "build")
-        defined = vars(module)
-        kind = _Type(module.build, defined.get("Options", Options), defined.get("NEEDS", ()), None)
-    if kind is None:
-        raise unknown("type", type_name, [*sorted(_TYPES.entries), "the path of a Python file"])
+def _read(entry: Mapping[str, Any]) -> tuple[_Type, Any]:
+    """Returns the type of an entry of `config.evals`, and an instance of that type's options."""
+    given = {key: x for key, x in entry.items() if key not in (*_WHEN, "ema")}
+    kind = _find_type(str(given.pop("type", "")))
     fields = {field.name: field for field in dataclasses.fields(kind.options)}
-    if surplus := [key for key in given if key not in fields]:
-        others = f" Nor does it take {', '.join(surplus[1:])}." if surplus[1:] else ""
-        error = str(unknown("option", surplus[0], fields))
-        raise UserError(error.replace(" Valid:", f"{others} Valid:"))
+    surplus = [key for key in given if key not in fields]
+    if surplus:
+        raise _unknown_options(surplus, list(fields))
     given = {key: value for key, value in given.items() if value is not None}
     for key, field in fields.items():
         if field.default is dataclasses.MISSING and key not in given:
@@ -131,8 +124,31 @@ def _read(options: Mapping[str, Any]) -> tuple[_Type, Any]:
     return kind, kind.options(**given)
 
 
+def _find_type(name: str) -> _Type:
+    """Returns the registered type of this name, or the one that the file of this name defines."""
+    registered = _TYPES.find(name)
+    if registered is not None:
+        return registered
+    file = Path(name).expanduser()
+    if not file.is_file():
+        raise unknown("type", name, [*sorted(_TYPES.entries), "the path of a Python file"])
+    module = plugins.load(file, "build")
+    defined = vars(module)
+    options = defined.get("Options", Options)
+    return _Type(module.build, options, needs=defined.get("NEEDS", ()), passes=None)
+
+
+def _unknown_options(keys: list[str], valid: list[str]) -> UserError:
+    first, *others = keys
+    message = str(unknown("option", first, valid))
+    if others:
+        message = message.replace(" Valid:", f" Nor does it take {', '.join(others)}. Valid:")
+    return UserError(message)
+
+
 @contextlib.contextmanager
 def _blaming(name: str) -> Iterator[None]:
+    """Puts the evaluator's name in front of any UserError."""
     try:
         yield
     except UserError as error:
