@@ -8,14 +8,16 @@ import os
 from pathlib import Path
 from typing import Any
 
+from jax.stages import Traced
+
+from jaxmem.planner import compilers
 from jaxmem.planner.compiled.footprint import lower
-from jaxmem.planner.targets import compiler_versions
 from jaxmem.runtime.devices import cache_folder
 
 _ENVIRONMENT = ("XLA_", "LIBTPU_INIT_ARGS", "JAX_")
 
 
-def fingerprint(traced: Any) -> str:
+def fingerprint(traced: Traced) -> str:
     """Returns a digest of what the compiler would be given: operations, shapes and constants.
 
     So it follows whatever a trainer's program depends on, be that code, a file or the environment.
@@ -24,30 +26,29 @@ def fingerprint(traced: Any) -> str:
 
 
 class Cache:
-    """An entry holds while the compilers, their flags and jaxmem's own source are unchanged.
+    """JSON files of results, valid while the compilers, their flags and jaxmem's source stay.
 
-    Whoever uses it puts the `fingerprint` of each program in the key.
+    The caller must put the `fingerprint` of each program in the key.
     """
 
     def __init__(self) -> None:
         self._folder = cache_folder() / "plans"
         self._source = _own_source()
 
-    def _path(self, key: Any) -> Path:
-        flags = {k: x for k, x in os.environ.items() if k.startswith(_ENVIRONMENT)}
-        text = json.dumps(
-            [key, compiler_versions(), flags, self._source], sort_keys=True, default=repr
-        )
+    def _path(self, key: object) -> Path:
+        flags = {name: x for name, x in os.environ.items() if name.startswith(_ENVIRONMENT)}
+        identity = [key, compilers.versions(), flags, self._source]
+        text = json.dumps(identity, sort_keys=True, default=repr)
         return self._folder / f"{hashlib.sha256(text.encode()).hexdigest()}.json"
 
-    def get(self, key: Any) -> Any:
+    def get(self, key: object) -> dict[str, Any] | None:
         """Returns what was put under `key`, or None."""
         try:
             return json.loads(self._path(key).read_text())
         except (OSError, ValueError):
             return None
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: object, value: dict[str, Any]) -> None:
         """Stores `value` if it can. A cache that cannot be written only costs time."""
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """The facts of a device: from `cards.toml`, or from a user's file of the same form."""
 
 import dataclasses
+import math
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -87,7 +88,8 @@ def load(name: str) -> Card:
     except UserError as error:
         raise UserError(f"In the card file {name}: {error}") from None
     facts = _with_base(facts)
-    if missing := [key for key in _FACTS if key not in facts]:
+    missing = [key for key in _FACTS if key not in facts]
+    if missing:
         raise UserError(
             f"The card file {name} lacks {', '.join(missing)}. "
             'Add them, or take them from a similar card, as in base = "l40s".'
@@ -95,12 +97,21 @@ def load(name: str) -> Card:
     return _card(name, facts)
 
 
+def slices(name: str) -> dict[int, str]:
+    """Returns the shapes that a TPU comes in, such as "2x4", by their number of devices."""
+    return {math.prod(map(int, shape.split("x"))): shape for shape in load(name).slices}
+
+
 def _with_base(facts: dict[str, Any]) -> dict[str, Any]:
-    return _with_base(SHIPPED[facts["base"]]) | facts if "base" in facts else facts
+    """Adds what the facts leave out, from the shipped card that they name as `base`."""
+    if "base" not in facts:
+        return facts
+    return _with_base(SHIPPED[facts["base"]]) | facts
 
 
 def _check(key: str, value: Any) -> None:
-    if key not in (keys := ["base", *_FACTS, *_REMARKS]):
+    keys = ["base", *_FACTS, *_REMARKS]
+    if key not in keys:
         raise unknown("key", key, keys)
     if key in ("base", "capability"):
         valid = GPUS if key == "base" else tuple(map(str, _CAPABILITIES))
@@ -109,18 +120,27 @@ def _check(key: str, value: Any) -> None:
     elif key == "kind":
         if not (isinstance(value, str) and value and value.isprintable()):
             raise UserError(f'kind must be a name in quotes, such as "NVIDIA A40", not {value!r}.')
+    elif key in _COUNTS:
+        _check_number(key, value, "whole number", (int,), least=_COUNTS[key])
     elif key in _FACTS:
-        what, types = ("whole number", (int,)) if key in _COUNTS else ("number", (int, float))
-        least = _COUNTS.get(key, 0.001)
-        if type(value) not in types or not least <= value <= 10**6:
-            raise UserError(f"{key} must be a {what} from {least} to 1,000,000, not {value!r}.")
+        _check_number(key, value, "number", (int, float), least=0.001)
+
+
+def _check_number(key: str, value: Any, what: str, types: tuple[type, ...], least: float) -> None:
+    if type(value) not in types or not least <= value <= 10**6:
+        raise UserError(f"{key} must be a {what} from {least} to 1,000,000, not {value!r}.")
 
 
 def _card(name: str, facts: dict[str, Any]) -> Card:
     chip = None
     if "slices" not in facts:
-        capability = tuple(map(int, str(facts["capability"]).split(".")))
-        chip = Chip(capability, *(facts[key] for key in Chip._fields[1:]))
+        chip = Chip(
+            capability=tuple(map(int, str(facts["capability"]).split("."))),
+            cores=facts["cores"],
+            shared_kib=facts["shared_kib"],
+            l2_mib=facts["l2_mib"],
+            ghz=facts["ghz"],
+        )
     return Card(
         name=name,
         kind=facts["kind"],

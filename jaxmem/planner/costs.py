@@ -1,14 +1,14 @@
-"""The price of a program: FLOPs, collectives and predicted time."""
+"""Adds to a row what its programs cost besides memory: FLOPs, collectives and predicted time."""
 
-import collections
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+from jax.stages import Compiled, Traced
+from ml_collections import ConfigDict
 
 from jaxmem.config.durations import Timescale
-from jaxmem.planner.breakdown import Built, device_bytes
+from jaxmem.planner.breakdown import Built
 from jaxmem.planner.cards import Card
 from jaxmem.planner.compiled import hlo
 from jaxmem.planner.compiled.footprint import Footprint
@@ -20,12 +20,11 @@ from jaxmem.runtime.compiling import STAND_IN
 from jaxmem.step.builder import Step
 from jaxmem.step.programs import Program
 
-__all__ = ["add_step", "add_to", "add_waiting", "flops"]
-
 _NOTABLE = 0.01  # The share of a step from which a loop of unknown length deserves a note.
+_Modules = Sequence[tuple[Program, hlo.Module]]
 
 
-def add_to(row: Row, traced: Any, compiled: Any, card: Card) -> None:
+def add_to(row: Row, traced: Traced, compiled: Compiled | None, card: Card) -> None:
     """Fills in the FLOPs and, if there is a program, its collectives and its predicted time.
 
     A figure that cannot be known stays None, and a note says why.
@@ -36,89 +35,104 @@ def add_to(row: Row, traced: Any, compiled: Any, card: Card) -> None:
         compiled: Its program, or None if the compiler refused it.
         card: Each of the devices.
     """
-    _add(row, [Built(Program(traced, ()), compiled, Footprint())], card, None)
+    _add(row, [Built(Program(traced, ()), compiled, Footprint())], card, step=None)
 
 
 def add_step(row: Row, built: Sequence[Built], card: Card, step: Step) -> None:
-    """Is `add_to` for a training step, which also has arrays to fetch and a run's length."""
+    """Does the same for a training step, and adds its waits for the host and the run's hours."""
     _add(row, built, card, step)
-    if row.step_seconds and (steps := _total_steps(step.config)):
-        row.run_hours = steps * row.step_seconds / 3600
+    if row.step_seconds:
+        steps = _total_steps(step.config)
+        if steps:
+            row.run_hours = steps * row.step_seconds / 3600
 
 
 def _add(row: Row, built: Sequence[Built], card: Card, step: Step | None) -> None:
+    programs = [x.program for x in built]
     split = row.devices if any(_is_split(x.compiled) for x in built) else 1
+    _add_flops(row, programs, split)
 
-    def total(split: int, *, recomputed: bool = True) -> int:
-        return sum(x.calls * flops(x.traced, split, recomputed=recomputed) for x, _, _ in built)
-
-    try:
-        row.flops = total(split)
-        if row.flops != total(1):
-            row.notes.append("FLOPs outside shard_map are taken to be split evenly over devices.")
-    except UnknownFlops as reason:
-        row.notes.append(f"FLOPs are not counted: {reason}.")
-    if any(x.compiled is None for x in built):
+    compiled = [x.compiled for x in built if x.compiled is not None]
+    if len(compiled) < len(built):
         return
-    texts = [x.compiled.as_text() for x in built]
-    modules = [(x.program, hlo.Module(text)) for x, text in zip(built, texts, strict=True)]
+    texts = [x.as_text() or "" for x in compiled]
+    modules = list(zip(programs, map(hlo.Module, texts), strict=True))
     if any(STAND_IN in text for text in texts):
         row.notes.append(
             "cuDNN's attention compiles only with a GPU attached, "
             "so a call with the same buffers was planned in its place."
         )
     try:
-        each = [[program.calls * n for n in collectives(module)] for program, module in modules]
-        row.collective_count, row.collective_bytes = map(sum, zip(*each, strict=True))
+        row.collective_count, row.collective_bytes = _total_collectives(modules)
     except UnknownTraffic as reason:
         row.notes.append(f"Collectives are not counted, so time is not predicted: {reason}.")
         return
     if card.platform == "tpu":
         row.notes.append("Time is not predicted for TPUs, only for GPUs and CPUs.")
         return
-    tally: schedule.Tally = collections.defaultdict(float)
+
+    tally = _play(modules, card, step)
+    _add_time(row, tally, card)
+    if row.step_seconds:
+        with contextlib.suppress(UnknownFlops):
+            useful = _total_flops(programs, split, recomputed=False)
+            row.mfu = useful / (row.step_seconds * schedule.peak_flops(tally, card))
+
+
+def _add_flops(row: Row, programs: Sequence[Program], split: int) -> None:
+    try:
+        row.flops = _total_flops(programs, split)
+        if row.flops != _total_flops(programs, split=1):
+            row.notes.append("FLOPs outside shard_map are taken to be split evenly over devices.")
+    except UnknownFlops as reason:
+        row.notes.append(f"FLOPs are not counted: {reason}.")
+
+
+def _total_flops(programs: Sequence[Program], split: int, *, recomputed: bool = True) -> int:
+    return sum(x.calls * flops(x.traced, split, recomputed=recomputed) for x in programs)
+
+
+def _total_collectives(modules: _Modules) -> tuple[int, int]:
+    """Returns how many one device runs in all calls, and the bytes that it sends."""
+    total_count = total_sent = 0
+    for program, module in modules:
+        count, sent = collectives(module)
+        total_count += program.calls * count
+        total_sent += program.calls * sent
+    return total_count, total_sent
+
+
+def _play(modules: _Modules, card: Card, step: Step | None) -> schedule.Tally:
+    total = schedule.new_tally()
     for program, module in modules:
         call = schedule.play(module, card)
         if step:
-            add_waiting(call, step, program, card)
-        schedule.add(tally, call, program.calls)
-    if seconds := _add_time(row, tally, card):
-        with contextlib.suppress(UnknownFlops):
-            peak = schedule.peak_flops(tally, card)
-            row.mfu = total(split, recomputed=False) / (seconds * peak)
+            schedule.add_waiting(call, step, program, card)
+        schedule.add(total, call, program.calls)
+    return total
 
 
-def add_waiting(call: schedule.Tally, step: Step, program: Program, card: Card) -> None:
-    """Adds how long one call of a program waits for the host.
-
-    A chunk's two ways are charged one after the other, although a link may carry both at once.
-    """
-    ahead = step.config.prefetch_to_device > 0
-    schedule.feed(call, card, device_bytes(program.inputs), ahead=ahead)
-    schedule.feed(call, card, 2 * device_bytes(program.moments), ahead=True)
-
-
-def _add_time(row: Row, tally: schedule.Tally, card: Card) -> float:
+def _add_time(row: Row, tally: schedule.Tally, card: Card) -> None:
+    seconds = schedule.seconds(tally)
     row.time_parts = {part: tally[part] for part in schedule.TIME_PARTS}
-    row.step_seconds = seconds = sum(row.time_parts.values())
+    row.step_seconds = seconds
     row.step_seconds_range = [factor * seconds for factor in rates.RANGE[card.platform]]
     row.moved_bytes = round(tally["moved"])
     if row.batch_size and seconds:
         row.examples_per_second = row.batch_size / seconds
     if tally["unsure"] > _NOTABLE * seconds:
         row.notes.append("The time is for one turn of a loop whose length depends on the data.")
-    return seconds
 
 
-def _total_steps(config: Any) -> int:
-    """Returns 0 for a length in epochs, since a plan does not open the data."""
+def _total_steps(config: ConfigDict) -> int:
+    """Returns the run's length, or 0 if that is in epochs, since a plan does not open the data."""
     if config.get("total_epochs") or config.get("total_percent"):
         return 0
     return Timescale(config.input.batch_size, 0).steps(config, "total")
 
 
-def _is_split(compiled: Any) -> bool:
-    """With whole arguments and results, every device does all the work."""
+def _is_split(compiled: Compiled | None) -> bool:
+    """Whether the devices share the work. If no argument or result is sharded, each does it all."""
     if compiled is None:
         return True
     shardings = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))

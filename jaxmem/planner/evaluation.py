@@ -1,9 +1,11 @@
 """The memory that evaluators take between steps, while the state stays on the devices."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+from jax.stages import Traced
 
 from jaxmem import trees
 from jaxmem.config.load import plain
@@ -37,7 +39,7 @@ class _Call(NamedTuple):
     """
 
     evaluator: str
-    traced: Any
+    traced: Traced
     beside: int
     estimate: float
 
@@ -61,7 +63,9 @@ class EvaluatorPlan:
         training: bool = True,
         count: Callable[[Mapping[str, Any]], int] | None = None,
     ) -> None:
-        self._step, self._config, self._count = step, plain(step.config), count
+        self._step = step
+        self._config = plain(step.config)
+        self._count = count
         self._resident = device_bytes(step.state.variables)
         if training:
             self._resident = sum(resident_parts(step).values())
@@ -78,7 +82,7 @@ class EvaluatorPlan:
         return round(max((call.estimate for call in self._calls), default=0))
 
     def add_to(
-        self, row: Row, compile_: Callable[[str, Any], Footprint], harmless: int = 0
+        self, row: Row, compile_: Callable[[str, Traced], Footprint], harmless: int = 0
     ) -> None:
         """Fills in `eval_bytes`, by compiling only the programs that may be the largest.
 
@@ -116,10 +120,11 @@ class EvaluatorPlan:
             return
         if caveat:
             self.notes.append(f"evals.{name} {caveat}")
+        variables = self._step.state.variables
+        copied_bytes = 0
         is_averaged = bool(entry.get("ema"))
-        variables, copies = (
-            _averaged(self._step) if is_averaged else (self._step.state.variables, 0)
-        )
+        if is_averaged:
+            variables, copied_bytes = _averaged(self._step)
         for each in passes:
             if self._count and isinstance(each, LossPass):
                 batch_size = min(each.batch_size, self._count(entry))
@@ -130,14 +135,15 @@ class EvaluatorPlan:
             for program in self._trace(name, each, variables):
                 self._traced.add(identity)
                 # The inputs of the next call may arrive before those of this one are freed.
-                beside = copies + device_bytes(program.inputs) - device_bytes(variables)
-                self._calls.append(
-                    _Call(name, program.traced, beside, self._peak(program) + beside)
-                )
+                beside = copied_bytes + device_bytes(program.inputs) - device_bytes(variables)
+                estimate = self._estimate_peak(program) + beside
+                self._calls.append(_Call(name, program.traced, beside, estimate))
 
     def _trace(self, name: str, each: Pass | LossPass, variables: Variables) -> list[Program]:
-        step, pipeline = self._step, parse_pp(each.pp)
-        rows = each.rows + -each.rows % step.mesh.size
+        """Returns the programs of a pass. If it cannot be traced, a note says so instead."""
+        step = self._step
+        pipeline = parse_pp(each.pp)
+        rows = math.ceil(each.rows / step.mesh.size) * step.mesh.size
         batch = batches.shapes(each.example, rows, pipeline, step.mesh)
         if isinstance(each, LossPass):
             return Scorer(step).programs(variables, batch, each.batch_size, pipeline.device)
@@ -150,11 +156,11 @@ class EvaluatorPlan:
             return []
         return [Program(traced, (variables, batch), inputs=batch)]
 
-    def _peak(self, program: Program) -> float:
-        """Estimates what the compiler would give for it."""
+    def _estimate_peak(self, program: Program) -> float:
         mesh = self._step.mesh
         sizes = [device_bytes(x) for x in jax.tree.leaves(program.arguments)]
-        sketch = Sketch.of(program.traced, sizes, 0, mesh.devices[0].platform, mesh.size)
+        platform = mesh.devices[0].platform
+        sketch = Sketch.of(program.traced, sizes, donated=0, platform=platform, devices=mesh.size)
         return sum(sizes) + sketch.temporaries
 
 

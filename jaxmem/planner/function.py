@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -54,7 +55,10 @@ def _on_target(mesh: Mesh, x: Any) -> Any:
 
 
 def plan_function(
-    function: Any, *args: Any, target: str = "local", mem_fraction: float | None = None
+    function: Callable[..., Any],
+    *args: Any,
+    target: str = "local",
+    mem_fraction: float | None = None,
 ) -> Row:
     """Compiles `function(*args)` for hardware that need not be here, and returns its plan.
 
@@ -75,12 +79,13 @@ def plan_function(
         with compiling.tracing_for(compiling.Chip.of(mesh.devices[0])):
             traced = jitted.trace(*arguments)
         compiled, footprint = compile_traced(traced, mesh)
-    row = Row(_target(target).name, mesh.size, peak_bytes=footprint.peak, error=footprint.refusal)
+    hardware = _target(target)
+    row = Row(hardware.name, mesh.size, peak_bytes=footprint.peak, error=footprint.refusal)
     if footprint.peak is not None and footprint.temporaries is not None:
         held = footprint.peak - footprint.temporaries
         row.parts = {"arguments_and_outputs": held, "temporaries": footprint.temporaries}
     row.notes += footprint.notes
-    row.host_bytes = footprint.host * min(mesh.size, _target(target).card.devices_per_host)
-    costs.add_to(row, traced, compiled, _target(target).card)
-    row.judge(_target(target).capacity(mem_fraction))
+    row.host_bytes = footprint.host * min(mesh.size, hardware.card.devices_per_host)
+    costs.add_to(row, traced, compiled, hardware.card)
+    row.judge(hardware.capacity(mem_fraction))
     return row

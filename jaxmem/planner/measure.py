@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -49,66 +50,73 @@ def measure(row: Row, spec: str, overrides: dict[str, Any], environment: dict[st
         [sys.executable, "-m", __name__, request], capture_output=True, text=True, env=environment
     )
     if child.returncode:
-        reasons = [x for x in child.stderr.splitlines() if re.match(r"\S*(error|Error):", x)]
-        reason = reasons[-1][:300] if reasons else f"the run ended with status {child.returncode}"
-        row.notes.append(f"Not measured: {reason.removeprefix('error: ')}")
+        row.notes.append(f"Not measured: {_why_failed(child)}")
     else:
         row.measured_bytes, row.measured_step_seconds = json.loads(child.stdout.splitlines()[-1])
 
 
-def _made_up(like: Any) -> jax.Array:
-    """Stands in for `init`, whose compiler would leave memory behind."""
-    return jax.device_put(
-        np.full(like.shape, 0.01).astype(like.dtype), like.sharding, may_alias=False
-    )
+def _why_failed(child: subprocess.CompletedProcess[str]) -> str:
+    errors = [line for line in child.stderr.splitlines() if re.match(r"\S*(error|Error):", line)]
+    if not errors:
+        return f"the run ended with status {child.returncode}"
+    return errors[-1][:300].removeprefix("error: ")
+
+
+def _made_up(like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Returns an array of the state. The real `init` would leave its compiler's memory behind."""
+    values = np.full(like.shape, 0.01).astype(like.dtype)
+    return jax.device_put(values, like.sharding, may_alias=False)
 
 
 def _made_up_batch(step: Step) -> Any:
     rows = {name: np.ones(x.shape, x.dtype) for name, x in step.batches.piece.items()}
-    if extend := step.trainer.extend_batch:
-        rows |= extend(step.config.seed, 0, np.array(step.batches.pieces[0]))
+    if step.trainer.extend_batch:
+        rows |= step.trainer.extend_batch(step.config.seed, 0, np.array(step.batches.pieces[0]))
     return jax.block_until_ready(step.batches.send([rows] * step.batches.pieces.passes))
 
 
 def _main() -> int:
     spec, overrides, count, kind = json.loads(sys.argv[1])
     local = devices.start(count if kind == "cpu" else None)[:count]
-    if (len(local), local[0].device_kind) != (count, kind):
+    if len(local) != count or local[0].device_kind != kind:
         raise UserError(f"this machine does not have {count} x {kind}.")
     if kind == "cpu" and sys.platform != "linux":
         raise UserError("measuring on a CPU needs Linux.")
     step = Step(with_data(load_config(spec, overrides)), local)
-    compiled = {k: compile_traced(x.traced, step.mesh)[0] for k, x in step.programs().items()}
+    compiled: dict[str, Any] = {}
+    for name, program in step.programs().items():
+        compiled[name], _ = compile_traced(program.traced, step.mesh)
     print(json.dumps(run_steps(step, step.runner(compiled))))
     return 0
 
 
-def run_steps(step: Step, run: Any) -> tuple[int, float]:
+def run_steps(step: Step, run: Callable[..., Any]) -> tuple[int, float]:
     """Returns the peak bytes of a device, and a step's seconds. It needs a fresh process."""
-    local, baseline = list(step.mesh.devices), 0
+    local = list(step.mesh.devices)
     on_cpu = local[0].platform == "cpu"
-    if on_cpu:  # The compilers and their output stay in memory, and are no part of the step.
-        baseline = resident.restart()
+    # The compilers and their output stay in a CPU's memory, and are no part of the step.
+    baseline = resident.restart() if on_cpu else 0
     state = jax.block_until_ready(step.chunks.split(jax.tree.map(_made_up, step.state)))
     waiting = 0 if step.batches.in_pieces else step.config.prefetch_to_device
     batches = [_made_up_batch(step) for _ in range(1 + waiting)]
     if on_cpu:
         resident.restart()
-    rates, seconds = np.zeros(step.optimizer.rate_count, np.float32), []
+
+    rates = np.zeros(step.optimizer.rate_count, np.float32)
+    seconds = []
     for index in range(_STEPS):
         began = time.perf_counter()
-        state, _ = jax.block_until_ready(
-            run(state, batches[0], step.controls(index, _STEPS, rates))
-        )
+        controls = step.controls(index, _STEPS, rates)
+        state, _ = jax.block_until_ready(run(state, batches[0], controls))
         seconds.append(time.perf_counter() - began)
-    peak = (
-        (resident.peak() - baseline) // len(local)
-        if on_cpu
-        else memory_stat(local, "peak_bytes_in_use")
-    )
+    step_seconds = statistics.median(seconds[1:])  # The first step warms up.
+
+    if on_cpu:
+        return (resident.peak() - baseline) // len(local), step_seconds
+    peak = memory_stat(local, "peak_bytes_in_use")
     if peak is None:
         raise UserError("this allocator reports no peak; unset XLA_PYTHON_CLIENT_ALLOCATOR.")
-    return peak, statistics.median(seconds[1:])
+    return peak, step_seconds
 
 
 if __name__ == "__main__":

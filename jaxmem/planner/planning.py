@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.stages import Compiled, Traced
 from ml_collections import ConfigDict
 
 from jaxmem import trees
@@ -29,12 +29,13 @@ from jaxmem.planner.traced.estimate import Estimate
 from jaxmem.step import ignored
 from jaxmem.step.builder import Step
 from jaxmem.step.settings import build_trainer
+from jaxmem.step.sharding import abstract
 from jaxmem.trainer import AXIS, Batch, Context, Variables
 
 _log = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 5
-_EQUATIONS_A_SECOND = 200, 800
-"""What the compiler for an accelerator and the one for a CPU get through, on two cores."""
+_EQUATIONS_A_SECOND = {"cpu": 800, "gpu": 200, "tpu": 200}
+"""What each compiler gets through, on two cores."""
 
 
 def with_device_batch(config: ConfigDict, target: Target, examples: int) -> ConfigDict:
@@ -62,12 +63,14 @@ class Planner:
     total: str = ""
     _estimates: dict[str, Estimate] = dataclasses.field(default_factory=dict)
     _last_step: dict[str, Step] = dataclasses.field(default_factory=dict)
-    _last_word: float = dataclasses.field(default_factory=time.monotonic)
-    _slowness: float = 1
+    _last_logged: float = dataclasses.field(default_factory=time.monotonic)
+    _slowness: float = 1  # How many times as long as expected the last long compile took.
 
     def expect(self, configs: Sequence[ConfigDict], *, only_loss: bool) -> None:
-        """Sets the total for one call of `loss`, or else of `everything`, with each config."""
-        self.total = str(sum(_has_loss_alone(config) + (not only_loss) for config in configs))
+        """Sets `total`, for a call of `everything` with each config, or only of `loss`."""
+        losses = len([config for config in configs if _has_loss_alone(config)])
+        steps = 0 if only_loss else len(configs)
+        self.total = str(losses + steps)
 
     def step(self, config: ConfigDict, target: Target) -> Row:
         """Returns the peak, its parts, the verdict and the time, from one compile of the step."""
@@ -77,9 +80,8 @@ class Planner:
         row = self._row(traces, config, target, lambda: self._compile_step(step, target))
         row.notes += ignored.notes(step)
         if row.peak_bytes is not None:
-            EvaluatorPlan(step).add_to(
-                row, functools.partial(self._compile_evaluator, step, target)
-            )
+            compile_evaluator = functools.partial(self._compile_evaluator, step, target)
+            EvaluatorPlan(step).add_to(row, compile_evaluator)
         row.judge(target.capacity())
         if target.present:
             row.judge_host(host_memory(), min(target.count, target.card.devices_per_host))
@@ -101,7 +103,7 @@ class Planner:
         """Returns a rough plan, from tracing alone."""
         key = _describe(config, target)
         if key not in self._estimates:
-            if time.monotonic() - self._last_word > _PATIENCE_SECONDS:
+            if time.monotonic() - self._last_logged > _PATIENCE_SECONDS:
                 number = len(self._estimates) + 1
                 self._say("Estimating setting %d for %s, without compiling ...", number, target)
             self._estimates[key] = Estimate.of(self._build(config, target), target.card)
@@ -112,36 +114,39 @@ class Planner:
         return EvaluatorPlan(self._build(config, target)).estimate
 
     def everything(self, config: ConfigDict, target: Target) -> Row:
-        """Adds the slope and the loss's own share to `step`."""
+        """Returns the row of `step`, with the cost of an example and the loss's own share."""
         row = self.step(config, target)
-        if row.peak_bytes is None:
-            self.count += _has_loss_alone(config)
-        else:
+        if row.peak_bytes is not None:
             self.add_slope(row, config, target)
             self.add_loss(row, config, target)
+        elif _has_loss_alone(config):
+            self.count += 1  # That compile is skipped, but `total` has it.
         return row
 
     def add_slope(self, row: Row, config: ConfigDict, target: Target) -> None:
-        """Estimates the peak at another batch, scaled so that this one's estimate is right."""
-        unit, examples = batch_unit(config), config.input.batch_size // target.count
+        """Fills in the fixed cost and the cost per example, from an estimate of another batch."""
+        assert row.peak_bytes is not None
+        unit = batch_unit(config)
+        examples = config.input.batch_size // target.count
         half = examples // 2 // unit * unit
         other = with_device_batch(config, target, half if half > unit else 2 * examples)
         with contextlib.suppress(UserError):  # The trainer may refuse that batch.
-            own, rough = self.estimate(config, target), self.estimate(other, target)
-            assert row.peak_bytes is not None
-            if row.peak_bytes - own.resident < 2 * own.temporaries:
-                peak = rough.corrected(own, row).peak
+            here = self.estimate(config, target)
+            there = self.estimate(other, target)
+            if row.peak_bytes - here.resident < 2 * here.temporaries:
+                peak = there.corrected(here, row).peak
             else:  # The difference is the kernels' workspace, which does not grow.
-                peak = row.peak_bytes + rough.peak - own.peak
+                peak = row.peak_bytes + there.peak - here.peak
             set_slope(row, Row(row.target, row.devices, other.input.batch_size, peak_bytes=peak))
 
     def add_loss(self, row: Row, config: ConfigDict, target: Target) -> None:
         """Fills in the loss's own share, where the trainer's loss can stand alone."""
         loss = self.loss(config, target)
-        row.loss_bytes, row.loss_peak_bytes = loss.loss_bytes, loss.loss_peak_bytes
+        row.loss_bytes = loss.loss_bytes
+        row.loss_peak_bytes = loss.loss_peak_bytes
 
     def _build(self, config: ConfigDict, target: Target) -> Step:
-        """Keeps the last step, so that its estimate and its compile share one trace."""
+        """Returns the step. The last is kept, so that its estimate and compile share one trace."""
         key = _describe(config, target)
         if key not in self._last_step:
             compilable, _ = _compilable(config, target)
@@ -150,7 +155,7 @@ class Planner:
 
     def _row(
         self,
-        traces: Sequence[Any],
+        traces: Sequence[Traced],
         config: ConfigDict,
         target: Target,
         compile_: Callable[[], Row],
@@ -170,23 +175,26 @@ class Planner:
 
     def _compile_step(self, step: Step, target: Target) -> Row:
         programs = list(step.programs().values())
-        results = self._compile("the step", [x.traced for x in programs], step, target)
+        results = self._compile("the step", [x.traced for x in programs], step, target, long=True)
         built = [Built(x, *result) for x, result in zip(programs, results, strict=True)]
         row = step_row(step, built, target.name, target.card.devices_per_host)
         costs.add_step(row, built, target.card, step)
         return row
 
-    def _compile_loss(self, traced: Any, step: Step, target: Target) -> Row:
+    def _compile_loss(self, traced: Traced, step: Step, target: Target) -> Row:
         row = Row(target.name, target.count, step.config.input.batch_size)
-        [(compiled, footprint)] = self._compile("the loss", [traced], step, target)
-        row.loss_bytes, row.error = footprint.temporaries, footprint.refusal
+        [(compiled, footprint)] = self._compile("the loss", [traced], step, target, long=False)
+        row.loss_bytes = footprint.temporaries
+        row.error = footprint.refusal
         row.notes += footprint.notes
         if target.platform == "tpu":
             row.loss_peak_bytes = footprint.compiler_peak or footprint.peak
         costs.add_to(row, traced, compiled, target.card)
         return row
 
-    def _compile_evaluator(self, step: Step, target: Target, name: str, traced: Any) -> Footprint:
+    def _compile_evaluator(
+        self, step: Step, target: Target, name: str, traced: Traced
+    ) -> Footprint:
         """Rows that differ in what evaluators do not see, such as the batch, share this compile."""
         key = fingerprint(traced), str(target), target.card
         found = self.cache.get(key) if self.cache else None
@@ -199,33 +207,37 @@ class Planner:
         return footprint
 
     def _compile(
-        self, what: str, traces: Sequence[Any], step: Step, target: Target
-    ) -> list[tuple[Any, Footprint]]:
-        """Says how long it may take, from the trace's length and from how the last one went."""
-        usual = sum(map(equations, traces)) / _EQUATIONS_A_SECOND[target.platform == "cpu"]
+        self, what: str, traces: Sequence[Traced], step: Step, target: Target, *, long: bool
+    ) -> list[tuple[Compiled | None, Footprint]]:
+        """Compiles each trace, and first logs how long that may take."""
+        usual_seconds = sum(map(equations, traces)) / _EQUATIONS_A_SECOND[target.platform]
+        progress = f"{self.count} of {self.total}" if self.total else str(self.count)
         self._say(
             "Compiling %s: %s for %s, batch %s (about %.0f s) ...",
-            f"{self.count} of {self.total}" if self.total else self.count,
-            *(what, target, f"{step.config.input.batch_size:,}", max(1, usual * self._slowness)),
+            progress,
+            what,
+            target,
+            f"{step.config.input.batch_size:,}",
+            max(1, usual_seconds * self._slowness),
         )
-        result = [compile_traced(x, step.mesh, long=what == "the step") for x in traces]
-        took = time.monotonic() - self._last_word
+        results = [compile_traced(traced, step.mesh, long=long) for traced in traces]
+        took = time.monotonic() - self._last_logged
         if took > _PATIENCE_SECONDS:
-            self._slowness = took / usual
+            self._slowness = took / usual_seconds
         self._say("  took %.1f s", took)
-        return result
+        return results
 
-    def _say(self, *message: Any) -> None:
-        _log.info(*message)
-        self._last_word = time.monotonic()
+    def _say(self, message: str, *values: object) -> None:
+        _log.info(message, *values)
+        self._last_logged = time.monotonic()
 
 
 def set_slope(row: Row, other: Row) -> None:
     """Splits the peak into a fixed cost and a cost per example, along the line to `other`."""
     if row.peak_bytes and other.peak_bytes and row.batch_size and other.batch_size:
         examples = row.batch_size // row.devices
-        run = examples - other.batch_size // other.devices
-        row.bytes_per_example = round((row.peak_bytes - other.peak_bytes) / run)
+        more_examples = examples - other.batch_size // other.devices
+        row.bytes_per_example = round((row.peak_bytes - other.peak_bytes) / more_examples)
         row.fixed_bytes = row.peak_bytes - examples * row.bytes_per_example
 
 
@@ -238,19 +250,20 @@ def _has_loss_alone(config: ConfigDict) -> bool:
 
 
 def _compilable(config: ConfigDict, target: Target) -> tuple[ConfigDict, list[str]]:
-    """Replaces cuDNN attention on a target that is no GPU, and says so."""
+    """Returns the config, with cuDNN attention replaced if the target is no GPU, and any note."""
     if config.memory.attention != "cudnn" or target.devices()[0].platform == "gpu":
         return config, []
     note = "memory.attention=cudnn cannot train on this target, so blockwise was planned instead."
     return override(config, {"memory.attention": "blockwise"}), [note]
 
 
-def _trace_loss(step: Step) -> Any:
+def _trace_loss(step: Step) -> Traced:
     """Traces the trainer's loss, and its gradient for the outputs and the scalar parameters."""
-    trainer, split = step.trainer, NamedSharding(step.mesh, P(AXIS))
+    trainer = step.trainer
 
     def inputs(batch: Batch) -> tuple[Batch, Context]:
-        keys = jax.random.split(jax.random.key(0), len(jax.tree.leaves(batch)[0]))
+        examples = len(jax.tree.leaves(batch)[0])
+        keys = jax.random.split(jax.random.key(0), examples)
         return step.pipeline.device(batch), Context(keys, AXIS)
 
     def forward(variables: Variables, batch: Batch) -> Any:
@@ -267,11 +280,9 @@ def _trace_loss(step: Step) -> Any:
         return by_output, jax.lax.psum(jax.tree.map(jnp.float32, (by_scalar, loss)), AXIS)
 
     variables = step.state.variables
-    outputs = jax.eval_shape(
-        step.tracer.shard_map(forward, (P(), P(AXIS)), P(AXIS)), variables, step.batches.whole
-    )
-    outputs = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=split), outputs
-    )
-    jitted = jax.jit(step.tracer.shard_map(gradient, (P(), P(AXIS), P(AXIS)), (P(AXIS), P())))
-    return jitted.trace(variables, outputs, step.batches.whole)
+    batch = step.batches.whole
+    mapped_forward = step.tracer.shard_map(forward, (P(), P(AXIS)), P(AXIS))
+    shapes = jax.eval_shape(mapped_forward, variables, batch)
+    outputs = jax.tree.map(lambda x: abstract(step.mesh, x.shape, x.dtype, P(AXIS)), shapes)
+    mapped_gradient = step.tracer.shard_map(gradient, (P(), P(AXIS), P(AXIS)), (P(AXIS), P()))
+    return jax.jit(mapped_gradient).trace(variables, outputs, batch)

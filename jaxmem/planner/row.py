@@ -26,7 +26,8 @@ PARTS = {  # Whether a part is exact, from array shapes, or derived from the com
 
 def part_label(part: str) -> str:
     """Returns the heading of a part. A star marks a derived one."""
-    return part.replace("_and_", ", ").replace("_", " ") + "*" * (PARTS.get(part) == "derived")
+    label = part.replace("_and_", ", ").replace("_", " ")
+    return f"{label}*" if PARTS.get(part) == "derived" else label
 
 
 @dataclasses.dataclass
@@ -72,8 +73,13 @@ class Row:
 
     @property
     def platform(self) -> str:
-        """Is "cpu", "gpu" or "tpu"."""
+        """One of "cpu", "gpu" and "tpu"."""
         return Target(self.target, self.devices).platform
+
+    @property
+    def hardware(self) -> str:
+        """The target as it is written after `--target`, such as "h100:8"."""
+        return f"{self.target}:{self.devices}"
 
     @property
     def margin(self) -> float:

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxmem.losses import sigmoid_loss, softmax_loss
 from jaxmem.planner import Row, cards, costs, target_mesh
 from jaxmem.planner.compiled import hlo, traffic
+from jaxmem.planner.traced.arithmetic import flops
 
 RING = [(i, (i + 1) % 8) for i in range(8)]
 MATMUL = 2 * 8 * 8 * 8
@@ -82,7 +83,7 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_matmuls_are_counted_as_often_as_they_run(name):
     f, matmuls = PROGRAMS[name]
-    assert costs.flops(trace(f, (8, 8))) == matmuls * MATMUL
+    assert flops(trace(f, (8, 8))) == matmuls * MATMUL
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,7 @@ def test_a_convolution_and_each_of_its_gradients_cost_the_same(options, products
     shapes = (5, 8, 8, 4), (3, 3, inputs, 12)
     expected = 2 * 5 * inputs * 12 * products_along_a_side**2
     gradients = [jax.grad(lambda *args: convolve(*args).sum(), i) for i in (0, 1)]
-    assert [costs.flops(trace(f, *shapes)) for f in (convolve, *gradients)] == [expected] * 3
+    assert [flops(trace(f, *shapes)) for f in (convolve, *gradients)] == [expected] * 3
 
 
 def loss_gradient(kind, **options):
@@ -127,7 +128,7 @@ def loss_gradient(kind, **options):
 def test_matmuls_of_the_losses(kind, collective, backward, matmuls):
     f = loss_gradient(kind, collective=collective, backward=backward, tile=8)
     traced = trace_mapped(f, "cpu:8", (16, 4), (16, 4))
-    assert costs.flops(traced) == matmuls * 2 * 16 * (8 * 16) * 4
+    assert flops(traced) == matmuls * 2 * 16 * (8 * 16) * 4
 
 
 BLOCK = 64 * 128 * 4

@@ -30,7 +30,7 @@ from jaxmem import train as train_command
 from jaxmem.config import load_config
 from jaxmem.errors import UserError
 from jaxmem.loop import memory, training
-from jaxmem.planner import Row, plan_function, planning, target_mesh, targets
+from jaxmem.planner import Row, compilers, plan_function, planning, target_mesh, targets
 from jaxmem.planner.compiled.footprint import _refusal
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.search import max_batch, sweep
@@ -351,7 +351,7 @@ def test_bad_input(flag, message):
 
 @pytest.mark.parametrize(("target", "extra"), [("h100:8", "plan-gpu"), ("tpu-v4:8", "plan-tpu")])
 def test_a_missing_compiler_gives_the_command(target, extra, monkeypatch):
-    monkeypatch.setattr(targets, "_version", {"jax": "1.2", "jaxlib": "1.2"}.get)
+    monkeypatch.setattr(compilers, "_version", {"jax": "1.2", "jaxlib": "1.2"}.get)
     with pytest.raises(UserError, match=re.escape(f'pip install ".[{extra}]"')):
         targets.parse(target)
 

@@ -7,6 +7,8 @@ import warnings
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
+from jax.stages import Compiled, Lowered, Traced
 
 from jaxmem.runtime import compiling, devices
 
@@ -35,20 +37,20 @@ class Footprint:
     host: int = 0
 
     @classmethod
-    def of(cls, compiled: Any, platform: str) -> "Footprint":
-        m = compiled.memory_analysis()
-        held = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes
-        temporaries = m.temp_size_in_bytes
-        if platform == "tpu" and not hasattr(m, "total_allocation_bytes"):
+    def of(cls, compiled: Compiled, platform: str) -> "Footprint":
+        stats: Any = compiled.memory_analysis()
+        held = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
+        temporaries = stats.temp_size_in_bytes
+        if platform == "tpu" and not hasattr(stats, "total_allocation_bytes"):
             # Under JAX 0.10 a TPU's temporaries are overstated, beyond what its compiler allocates.
             # Its peak is nearer, though it leaves out the gaps between buffers.
-            temporaries = max(0, min(temporaries, m.peak_memory_in_bytes - held))
-        host = m.host_argument_size_in_bytes + m.host_output_size_in_bytes
-        host += m.host_temp_size_in_bytes - m.host_alias_size_in_bytes
-        return cls(held + temporaries, temporaries, m.peak_memory_in_bytes, host=host)
+            temporaries = max(0, min(temporaries, stats.peak_memory_in_bytes - held))
+        host = stats.host_argument_size_in_bytes + stats.host_output_size_in_bytes
+        host += stats.host_temp_size_in_bytes - stats.host_alias_size_in_bytes
+        return cls(held + temporaries, temporaries, stats.peak_memory_in_bytes, host=host)
 
 
-def lower(traced: Any) -> jax.stages.Lowered:
+def lower(traced: Traced) -> Lowered:
     """Returns what the compiler is given."""
     with warnings.catch_warnings():  # The footprint counts those, as when a sum is scattered.
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
@@ -56,23 +58,25 @@ def lower(traced: Any) -> jax.stages.Lowered:
 
 
 def compile_traced(
-    traced: Any, mesh: Any, *, quiet: bool = True, long: bool = False
-) -> tuple[Any, Footprint]:
+    traced: Traced, mesh: Mesh, *, quiet: bool = True, long: bool = False
+) -> tuple[Compiled | None, Footprint]:
     """Returns the program and its footprint. If the compiler refuses, the program is None.
 
     A `long` program for an absent GPU will never run, so its machine code is left unoptimised.
     """
-    lowered, platform = lower(traced), mesh.devices[0].platform
-    absent = platform == "gpu" and not compiling.Chip.of(mesh.devices[0]).present
-    planning = {"xla_gpu_mock_custom_calls": True, "xla_gpu_disable_gpuasm_optimizations": long}
+    lowered = lower(traced)
+    device = mesh.devices[0]
+    usual = {}
+    if device.platform == "gpu" and not compiling.Chip.of(device).present:
+        usual = {"xla_gpu_mock_custom_calls": True, "xla_gpu_disable_gpuasm_optimizations": long}
 
-    def attempt(**options: Any) -> tuple[Any, Footprint]:
+    def attempt(**options: bool) -> tuple[Compiled | None, Footprint]:
         try:
             with devices.muted() if quiet else contextlib.nullcontext():
-                compiled = lowered.compile(options | planning if absent else options)
+                compiled = lowered.compile({**options, **usual})
         except jax.errors.JaxRuntimeError as error:
             return None, _refusal(str(error))
-        return compiled, Footprint.of(compiled, platform)
+        return compiled, Footprint.of(compiled, device.platform)
 
     compiled, footprint = attempt()
     if "tile sizes" in (footprint.refusal or ""):  # JAX 0.10 cannot tile many Triton matmuls.
@@ -83,9 +87,11 @@ def compile_traced(
 
 
 def _refusal(message: str) -> Footprint:
-    """A TPU compile that does not fit fails, with the whole program's size in its message."""
+    """Reads a compiler's error. A TPU's, for a program that does not fit, has the whole size."""
     peak = None
-    if match := _TPU_OVERFLOW.search(message):
-        number, unit = (group for group in match.groups() if group)
+    overflow = _TPU_OVERFLOW.search(message)
+    if overflow:
+        number, unit = (group for group in overflow.groups() if group)
         peak = round(float(number) * 1024 ** ("KMGTP".index(unit) + 1))
-    return Footprint(peak, refusal=message.strip().splitlines()[0][:300])
+    first_line = message.strip().splitlines()[0]
+    return Footprint(peak, refusal=first_line[:300])

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-_HEADING = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
+_HEADING = re.compile(r"(?P<entry>ENTRY )?%(?P<name>\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(, .*)?$")
 _NAME = re.compile(r"%([\w.-]+)")
 _ARRAY = re.compile(r"(pred|[a-z]+(\d+)\w*)\[([\d,<=]*)\]")
@@ -18,7 +18,12 @@ _ARITHMETIC: dict[str, Callable[..., int]] = {
     "multiply": operator.mul,
     "copy": int,
     "bitcast": int,
-    **{name.upper(): getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    "LT": operator.lt,
+    "LE": operator.le,
+    "GT": operator.gt,
+    "GE": operator.ge,
+    "EQ": operator.eq,
+    "NE": operator.ne,
 }
 _BRANCHES = "branch_computations", "true_computation", "false_computation"
 _LONGEST_LOOP = 100_000
@@ -28,7 +33,7 @@ Known = dict[int, int]
 
 
 def numbers(text: str) -> list[int]:
-    """Returns the whole numbers in a piece of text, such as `{0,2}` or `3x3`."""
+    """Returns the whole numbers in a text, such as `{0,2}` or `3x3`."""
     return [int(digits) for digits in re.findall(r"\d+", text)]
 
 
@@ -68,7 +73,7 @@ class Instruction:
 
     @property
     def bytes(self) -> int:
-        """The size of the result, over all arrays of a tuple and without a layout's padding."""
+        """The size of the result, over all arrays of a tuple and without any padding."""
         return sum(array.bytes for array in self.arrays)
 
     @property
@@ -95,8 +100,9 @@ class Instruction:
         """The computation of a call, a fusion or a start, or the branches of a conditional."""
         if self.opcode.endswith(("-update", "-done")):
             return []
-        keys = {"conditional": _BRANCHES, "call": ("to_apply",)}.get(self.opcode, ("calls",))
-        return self.called(*keys)
+        if self.opcode == "conditional":
+            return self.called(*_BRANCHES)
+        return self.called("to_apply" if self.opcode == "call" else "calls")
 
 
 @dataclasses.dataclass
@@ -110,6 +116,10 @@ class Computation:
 
     def operand_bytes(self, op: Instruction) -> int:
         return sum(self.instructions[name].bytes for name in op.operands)
+
+    def fused(self, fusion: Instruction) -> "Computation":
+        """Returns the computation that a fusion runs."""
+        return self.others[fusion.called("calls")[0]]
 
     def integer(self, name: str, state: Known) -> int | None:
         """Returns a scalar's value, if it follows from constants and the parameter's `state`."""
@@ -127,7 +137,7 @@ class Computation:
         if None in values:
             return None
         if op.is_fusion:
-            inner = self.others[op.called("calls")[0]]
+            inner = self.fused(op)
             return inner.integer(inner.root, dict(enumerate(values)))
         function = _ARITHMETIC.get(op.attribute("direction") or op.opcode)
         return function(*values) if function else None
@@ -135,7 +145,9 @@ class Computation:
     def integers(self, name: str, state: Known) -> Known:
         """Returns the entries of a tuple that `integer` can work out."""
         op = self.instructions[name]
-        values = [self.integer(x, state) for x in op.operands] if op.opcode == "tuple" else []
+        if op.opcode != "tuple":
+            return {}
+        values = [self.integer(operand, state) for operand in op.operands]
         return {index: value for index, value in enumerate(values) if value is not None}
 
 
@@ -154,13 +166,17 @@ class Module:
         self.devices = math.prod(map(int, counts))
         self.computations: dict[str, Computation] = {}
         for line in lines:
-            if match := _HEADING.match(line):
-                current = self.computations[match[2]] = Computation(match[2], self.computations)
-                if match[1]:
+            heading = _HEADING.match(line)
+            if heading:
+                current = Computation(heading["name"], self.computations)
+                self.computations[current.name] = current
+                if heading["entry"]:
                     self.entry = current
-            elif match := _INSTRUCTION.match(line):
-                root, name, *fields = match.groups("")
-                current.instructions[name] = Instruction(*fields)
+                continue
+            instruction = _INSTRUCTION.match(line)
+            if instruction:
+                root, name, shape, opcode, arguments, attributes = instruction.groups("")
+                current.instructions[name] = Instruction(shape, opcode, arguments, attributes)
                 if root:
                     current.root = name
 
@@ -170,8 +186,9 @@ class Module:
         The CPU and GPU compilers write the count down, except for a loop that they pipeline. Then,
         as for a TPU, the loop's counter is run here.
         """
-        if match := re.search(r'"known_trip_count":\{(?:"n":"(\d+)")?', loop.attributes):
-            return int(match[1] or 0), {}
+        written = re.search(r'"known_trip_count":\{(?:"n":"(?P<count>\d+)")?', loop.attributes)
+        if written:
+            return int(written["count"] or 0), {}
         condition, body = (self.computations[name] for name in loop.called("condition", "body"))
         state = constant = start
         for trips in range(_LONGEST_LOOP):

@@ -24,6 +24,8 @@ class UnknownTraffic(ValueError):
 
 
 class _Traffic(NamedTuple):
+    """The bytes come first, so that `max` picks the one that sends most."""
+
     sent: int = 0
     collectives: int = 0
 
@@ -48,7 +50,7 @@ def collectives(module: hlo.Module) -> tuple[int, int]:
 def _computation(module: hlo.Module, name: str, state: hlo.Known) -> _Traffic:
     within = module.computations[name]
     each = [_instruction(module, within, op, state) for op in within.instructions.values()]
-    return _Traffic(*map(sum, zip(*each, strict=True)))
+    return _Traffic(sum(x.sent for x in each), sum(x.collectives for x in each))
 
 
 def _instruction(
@@ -60,12 +62,22 @@ def _instruction(
     if kind == "ragged-all-to-all":
         raise UnknownTraffic("the size of a ragged all-to-all depends on the data")
     if kind == "while":
-        trips, constant = module.trips(op, within.integers(op.operands[0], state))
-        test, body = (_computation(module, x, constant) for x in op.called("condition", "body"))
-        if trips is None and (test.collectives or body.collectives):
-            raise UnknownTraffic("some are in a loop whose length is not known in advance")
-        return _Traffic(*(a + (trips or 0) * (a + b) for a, b in zip(test, body, strict=True)))
+        return _loop(module, op, within.integers(op.operands[0], state))
     return max((_computation(module, name, {}) for name in op.alternatives), default=_Traffic())
+
+
+def _loop(module: hlo.Module, op: hlo.Instruction, start: hlo.Known) -> _Traffic:
+    trips, constant = module.trips(op, start)
+    test, body = (_computation(module, x, constant) for x in op.called("condition", "body"))
+    if trips is None:
+        if test.collectives or body.collectives:
+            raise UnknownTraffic("some are in a loop whose length is not known in advance")
+        return _Traffic()
+    tests = trips + 1
+    return _Traffic(
+        sent=tests * test.sent + trips * body.sent,
+        collectives=tests * test.collectives + trips * body.collectives,
+    )
 
 
 def _collective(
@@ -78,26 +90,44 @@ def _collective(
         return _Traffic()
     if within.name.startswith("all-reduce-scatter"):  # A TPU's fusion of all-reduce and slice.
         kind = "reduce-scatter"
-    return _Traffic(round(within.operand_bytes(op) * SENT[kind](len(group(module, op)))), 1)
+    devices = len(group(module, op))
+    sent = within.operand_bytes(op) * SENT[kind](devices)
+    return _Traffic(round(sent), collectives=1)
 
 
 def group(module: hlo.Module, op: hlo.Instruction) -> list[int]:
     """Returns the first of a collective's `replica_groups`, from any of their three spellings."""
-    text = op.attributes.partition(", replica_groups=")[2]
-    if listed := re.match(r"\{\{([\d,]+)\}", text):
-        return hlo.numbers(listed[1])
-    if iota := re.match(r"\[\d+,(\d+)\]<=\[(.*?)\](T\(.*?\))?", text):
-        shape = hlo.numbers(iota[2])
-        ids = np.arange(math.prod(shape)).reshape(shape)
-        return list((ids.transpose(hlo.numbers(iota[3])) if iota[3] else ids).flat[: int(iota[1])])
-    if mesh := re.match(r"mesh\[(.*?)\].*?\{(.*?)\}", text):
-        sizes = {axis: int(size) for axis, size in re.findall(r"'([^']*)'=(\d+)", mesh[1])}
-        members = [0]
-        for axis, before, part in re.findall(r"'([^']*)'(?::\((\d+)\)(\d+))?", mesh[2]):
-            size = int(part or sizes[axis])  # An axis is 'x', and a part of one is 'x':(1)2.
-            span = math.prod([*sizes.values()][[*sizes].index(axis) :]) // int(before or 1)
-            members = [first + i for first in members for i in range(0, span, span // size)]
-        return members
+    _, _, text = op.attributes.partition(", replica_groups=")
+    listed = re.match(r"\{\{(?P<first>[\d,]+)\}", text)
+    if listed:
+        return hlo.numbers(listed["first"])
+    iota = re.match(r"\[\d+,(?P<size>\d+)\]<=\[(?P<shape>.*?)\](?P<order>T\(.*?\))?", text)
+    if iota:
+        return _iota_group(int(iota["size"]), hlo.numbers(iota["shape"]), iota["order"])
+    mesh = re.match(r"mesh\[(?P<axes>.*?)\].*?\{(?P<spanned>.*?)\}", text)
+    if mesh:
+        return _mesh_group(mesh["axes"], mesh["spanned"])
     if text and not text.startswith("{}"):
         raise UnknownTraffic(f"their groups have a form that is new to jaxmem, {text[:40]!r}")
     return list(range(module.devices))
+
+
+def _iota_group(size: int, shape: list[int], order: str | None) -> list[int]:
+    """Reads `[2,4]<=[4,2]T(1,0)`: the devices are reshaped, transposed, and cut into groups."""
+    devices = np.arange(math.prod(shape)).reshape(shape)
+    if order:
+        devices = devices.transpose(hlo.numbers(order))
+    return list(devices.flat[:size])
+
+
+def _mesh_group(axes: str, spanned: str) -> list[int]:
+    """Reads `mesh['x'=4,'y'=2] {'x'}`. A group may also span part of an axis, as in `'x':(1)2`."""
+    sizes = {axis: int(size) for axis, size in re.findall(r"'([^']*)'=(\d+)", axes)}
+    names = list(sizes)
+    members = [0]
+    for axis, before, part in re.findall(r"'([^']*)'(?::\((\d+)\)(\d+))?", spanned):
+        from_axis_on = names[names.index(axis) :]
+        span = math.prod(sizes[name] for name in from_axis_on) // int(before or 1)
+        stride = span // int(part or sizes[axis])
+        members = [first + offset for first in members for offset in range(0, span, stride)]
+    return members

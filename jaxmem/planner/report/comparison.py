@@ -7,8 +7,9 @@ from jaxmem.planner.row import Row
 from jaxmem.runtime import units
 
 _FLAT = 1.02  # A figure that rises by less than this factor does not count as growing.
-_MOST_TIMES = 4
+_MOST_TIMES = 4  # How many variants have their time listed.
 _Variants = dict[str, Row]
+"""The rows of one target and device count, by the name of their settings."""
 
 
 class _Figure(NamedTuple):
@@ -28,17 +29,31 @@ def _size(row: Row) -> int:
     return row.peak_bytes or row.loss_peak_bytes or row.loss_bytes or 0
 
 
-_MEMORY = _Figure("memory", "take", "the same memory", "less memory", "the least memory", _size)
-_SENT = _Figure("traffic", "send", "the same", "less", "least", lambda r: r.collective_bytes or 0)
+_MEMORY = _Figure(
+    noun="memory",
+    verb="take",
+    same="the same memory",
+    better="less memory",
+    best="the least memory",
+    of=_size,
+)
+_SENT = _Figure(
+    noun="traffic",
+    verb="send",
+    same="the same",
+    better="less",
+    best="least",
+    of=lambda row: row.collective_bytes or 0,
+)
 _BATCH = _Figure(
-    "the batch",
-    "fit",
-    "the same batch",
-    "a larger batch",
-    "the largest batch",
-    lambda row: row.batch_size or 0,
-    "{:,}".format,
-    max,
+    noun="the batch",
+    verb="fit",
+    same="the same batch",
+    better="a larger batch",
+    best="the largest batch",
+    of=lambda row: row.batch_size or 0,
+    show="{:,}".format,
+    pick=max,
 )
 
 
@@ -51,39 +66,47 @@ def conclusions(rows: Sequence[Row], keys: Collection[str], search: str | None =
         search: "max_batch" or "fit", if only the answers of that search are to be compared.
     """
     keys = [key for key in keys if len({str(row.settings[key]) for row in rows}) > 1]
+    if not keys:
+        return []
     names = [" ".join(_name(key, row.settings[key]) for key in keys) for row in rows]
-    targets: dict[str, dict[int, _Variants]] = {row.target: {} for row in rows if keys}
+    targets: dict[str, dict[int, _Variants]] = {row.target: {} for row in rows}
     for name, row in zip(names, rows, strict=True):
         sized = row.peak_bytes is not None or row.loss_bytes is not None
-        if keys and sized and not row.error and (row.answer or not search):
+        if sized and not row.error and (row.answer or not search):
             targets[row.target].setdefault(row.devices, {})[name] = row
     lead = _BATCH if search == "max_batch" else _MEMORY
-    return [_paragraph(*target, dict.fromkeys(names), lead) for target in targets.items()]
+    distinct_names = list(dict.fromkeys(names))
+    return [_paragraph(target, counts, distinct_names, lead) for target, counts in targets.items()]
 
 
 def _name(key: str, value: object) -> str:
-    """The loss's choices, such as psum, speak for themselves. Others, such as none or 0, do not."""
+    """Returns `key=value`, or only the value if it speaks for itself, as a loss's psum does."""
     return value if key.startswith("loss.") and isinstance(value, str) else f"{key}={value}"
 
 
 def _paragraph(
     target: str, counts: dict[int, _Variants], names: Collection[str], lead: _Figure
 ) -> str:
-    """Compares the variants on the most devices where there are two."""
+    """Compares the variants at the largest device count that has two, by `lead` first."""
     most = max((count for count, rows in counts.items() if len(rows) > 1), default=0)
     if not most:
         return f"On {target}, no two variants have a result to compare."
     rows = counts[most]
     counted = all(row.collective_bytes is not None for row in rows.values())
     sentences = [f"On {target}:{most}, {_ranking(rows, lead)}"]
-    sentences += _traffic(rows, _winners(rows, lead)) if counted else ["The traffic is unknown"]
-    if missing := [name for name in names if name not in rows]:
+    if counted:
+        sentences += _traffic(rows, _winners(rows, lead))
+    else:
+        sentences.append("The traffic is unknown")
+    missing = [name for name in names if name not in rows]
+    if missing:
         sentences.append(f"There is no result for {_listed(missing)}")
     fewest = min(count for count in counts if counts[count].keys() >= rows.keys())
     if fewest < most:
         before = {name: counts[fewest][name] for name in rows}
-        fixed = all(before[name].batch_size == row.batch_size for name, row in rows.items())
-        span = f"From {fewest} to {most} devices" + " at the same global batch" * fixed
+        span = f"From {fewest} to {most} devices"
+        if all(before[name].batch_size == row.batch_size for name, row in rows.items()):
+            span += " at the same global batch"
         sentences.append(f"{span}, {lead.noun} {_growth(before, rows, lead)}")
         if counted:
             sentences.append(f"Traffic {_growth(before, rows, _SENT)}")
@@ -98,18 +121,21 @@ def _times(rows: _Variants) -> str:
     """Lists the fastest variants, in order."""
     ranked = sorted((row.step_seconds or 0, name) for name, row in rows.items())
     times = [f"{units.seconds(time)} for {name}" for time, name in ranked[:_MOST_TIMES]]
-    return _listed(times + ["no less for the others"] * (len(ranked) > _MOST_TIMES))
+    if len(ranked) > _MOST_TIMES:
+        times.append("no less for the others")
+    return _listed(times)
 
 
 def _winners(rows: _Variants, figure: _Figure) -> _Variants:
-    """Figures that the table shows alike are equal."""
+    """Returns the variants with the best figure. Figures that the table shows alike are equal."""
     best = figure.show(figure.pick(map(figure.of, rows.values())))
     return {name: row for name, row in rows.items() if figure.show(figure.of(row)) == best}
 
 
 def _ranking(rows: _Variants, figure: _Figure) -> str:
     winners = _winners(rows, figure)
-    subject = f"{_listed(winners)} {figure.verb}" + "s" * (len(winners) == 1)
+    verb = f"{figure.verb}s" if len(winners) == 1 else figure.verb
+    subject = f"{_listed(winners)} {verb}"
     best = figure.show(figure.pick(map(figure.of, winners.values())))
     others = [figure.of(row) for name, row in rows.items() if name not in winners]
     if not others:
@@ -121,23 +147,26 @@ def _ranking(rows: _Variants, figure: _Figure) -> str:
 
 
 def _traffic(rows: _Variants, tied: _Variants) -> list[str]:
-    """Where some variants share the lead, what they send decides between them."""
+    """Ranks the variants by what they send, or only those that are `tied` for the lead."""
     if len(tied) in (1, len(rows)):
         return [f"Between devices, {_ranking(rows, _SENT)}"]
     sentences = [f"Of these, {_ranking(tied, _SENT)}"]
-    if not (least := _winners(rows, _SENT)).keys() & tied.keys():
+    least = _winners(rows, _SENT)
+    if least.keys().isdisjoint(tied):
         sentences.append(f"The least of all is sent by {_listed(least)}")
     return sentences
 
 
 def _growth(before: _Variants, after: _Variants, figure: _Figure) -> str:
-    sizes = {name: (figure.of(before[name]), figure.of(row)) for name, row in after.items()}
-    growing = [
-        f"{name} ({new / old:,.{1 if new > 1.1 * old else 2}f} times)" if old else name
-        for name, (old, new) in sizes.items()
-        if new > _FLAT * old
-    ]
-    if len(growing) == len(sizes):
+    """Says for which variants the figure is larger `after` than `before`."""
+    growing = []
+    for name, row in after.items():
+        old, new = figure.of(before[name]), figure.of(row)
+        if new <= _FLAT * old:
+            continue
+        decimals = 1 if new > 1.1 * old else 2
+        growing.append(f"{name} ({new / old:,.{decimals}f} times)" if old else name)
+    if len(growing) == len(after):
         return "grows with every variant"
     return f"grows only with {_listed(growing)}" if growing else "does not grow"
 

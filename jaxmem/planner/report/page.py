@@ -1,6 +1,6 @@
 """Rows as one HTML page that needs no network and no scripts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 
 from jaxmem.planner.report import table
@@ -36,28 +36,35 @@ def render(rows: Sequence[Row], title: str, conclusions: Sequence[str] = ()) -> 
     from jaxmem.planner.report import plots  # Matplotlib is slow to import.
 
     said = "".join(f"<p>{escape(sentence)}</p>\n" for sentence in conclusions)
-    sections = {"Summary": said + _table(*table.summary(rows), rows)}
-    if timed := table.timed(rows):
+    sections = {"Summary": said + _table(table.summary(rows), rows)}
+
+    timed = table.timed(rows)
+    if timed:
         predicted = [row for row in rows if row.step_seconds]
-        parts = _table(*table.time_parts(rows), predicted) if predicted else ""
-        sections["Predicted time"] = _table(*table.times(rows), timed) + parts
-    if svg := plots.tradeoff(rows):
+        parts = _table(table.time_parts(rows), predicted) if predicted else ""
+        sections["Predicted time"] = _table(table.times(rows), timed) + parts
+
+    tradeoff = plots.tradeoff(rows)
+    if tradeoff:
         lead = "<p>The front joins the rows that fit and that no other beats in both.</p>"
-        names = (
-            f"{row.target}:{row.devices}, batch {row.batch_size or 1:,}, {plots.variant(row)}"
-            for row in plots.timed(rows)
+        key = _items(
+            f"{row.hardware}, batch {row.batch_size or 1:,}, {plots.variant(row)}"
+            for row in plots.tradeoff_rows(rows)
         )
-        key = "".join(f"<li>{escape(name)}</li>\n" for name in names)
-        sections["Memory against time"] = f"{lead}{_wide(svg)}<ol>\n{key}</ol>"
-    if svg := plots.scaling(rows):
+        sections["Memory against time"] = f"{lead}{_wide(tradeoff)}<ol>\n{key}</ol>"
+
+    scaling = plots.scaling(rows)
+    if scaling:
         searched = any(row.answer for row in rows)
-        lead = "<p>Each point is the search's answer, if it has one.</p>" * searched
-        sections["Memory and bytes sent against device count"] = lead + _wide(svg)
-    if svg := plots.stacks(rows):
-        parts = _table(*table.breakdown(rows), [row for row in rows if row.parts])
-        sections["Where the memory goes"] = _wide(svg) + parts
-    remarks = "".join(f"<li>{escape(line)}</li>\n" for line in table.remarks(rows))
-    sections["Remarks"] = f"<ul>\n{remarks}</ul>"
+        lead = "<p>Each point is the search's answer, if it has one.</p>" if searched else ""
+        sections["Memory and bytes sent against device count"] = lead + _wide(scaling)
+
+    stacks = plots.stacks(rows)
+    if stacks:
+        parts = _table(table.breakdown(rows), [row for row in rows if row.parts])
+        sections["Where the memory goes"] = _wide(stacks) + parts
+
+    sections["Remarks"] = f"<ul>\n{_items(table.remarks(rows))}</ul>"
     body = "\n".join(f"<section><h2>{h}</h2>\n{html}</section>" for h, html in sections.items())
     return f"""<!DOCTYPE html>
 <html lang="en">
@@ -80,10 +87,21 @@ def _wide(html: str) -> str:
     return f'<div class="wide">{html}</div>'
 
 
-def _table(headings: list[str], cells: list[list[str]], rows: Sequence[Row]) -> str:
-    lines = ["<tr>" + "".join(f"<th>{escape(text)}</th>" for text in headings) + "</tr>"]
-    for row, texts in zip(rows, cells, strict=True):
-        failed = row.error or row.fits is False
-        kind = ' class="failed"' if failed else ' class="answer"' * row.answer
-        lines.append(f"<tr{kind}>" + "".join(f"<td>{escape(x)}</td>" for x in texts) + "</tr>")
+def _items(texts: Iterable[str]) -> str:
+    return "".join(f"<li>{escape(text)}</li>\n" for text in texts)
+
+
+def _table(contents: table.Table, rows: Sequence[Row]) -> str:
+    """Returns the table, with each line coloured by the verdict of its row."""
+    headings = "".join(f"<th>{escape(text)}</th>" for text in contents.headings)
+    lines = [f"<tr>{headings}</tr>"]
+    for row, texts in zip(rows, contents.cells, strict=True):
+        cells = "".join(f"<td>{escape(text)}</td>" for text in texts)
+        lines.append(f"<tr{_css_class(row)}>{cells}</tr>")
     return _wide("<table>\n" + "\n".join(lines) + "\n</table>")
+
+
+def _css_class(row: Row) -> str:
+    if row.error or row.fits is False:
+        return ' class="failed"'
+    return ' class="answer"' if row.answer else ""

@@ -6,7 +6,7 @@ import math
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.style
 import numpy as np
@@ -20,7 +20,9 @@ from matplotlib.patches import Patch
 from jaxmem.planner.row import PARTS, Row, part_label
 from jaxmem.runtime import units
 
-_INK, _FAINT, _RED = "#1f2933", "#e4e7eb", "#b42318"
+_INK = "#1f2933"
+_FAINT = "#e4e7eb"
+_RED = "#b42318"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#52606d")
 _MARKERS = ("o", "s", "D", "^", "v", "P", "X", "h")
 _DASHES = ((), (5, 3), (1.5, 2.5))
@@ -51,6 +53,16 @@ _STYLE = {
 }
 
 
+class _Point(NamedTuple):
+    """A row in the plot of memory against time."""
+
+    size: int
+    seconds: float
+
+    def beats(self, other: "_Point") -> bool:
+        return self != other and self.size <= other.size and self.seconds <= other.seconds
+
+
 def variant(row: Row) -> str:
     """Names a row's settings."""
     return ", ".join(f"{key}={value}" for key, value in row.settings.items()) or "as configured"
@@ -67,30 +79,24 @@ def scaling(
         name: Rows of the same name form a line. Where it has several for one count, as a search
             for the largest batch leaves, the answer is shown, or else the smallest batch.
     """
-    shown: dict[tuple[str, str, int], Row] = {}
-    for row in sorted(rows, key=lambda row: (not row.answer, row.batch_size or 0)):
-        shown.setdefault((row.target, name(row), row.devices), row)
-    panels = {
-        (target, field): known
-        for target in dict.fromkeys(row.target for row in rows)
-        for field in _FIELDS
-        if (known := [r for r in shown.values() if r.target == target and _has(r, field)])
-    }
+    panels = _scaling_panels(rows, name)
     if not panels:
         return None
     drawn = {name(row) for known in panels.values() for row in known}
     names = [text for text in dict.fromkeys(map(name, rows)) if text in drawn]
     styles = {text: _line_style(index, len(names)) for index, text in enumerate(names)}
-    across = max(2, len({field for _, field in panels})) if len(panels) > 1 else 1
+    fields = {field for _, field in panels}
+    across = max(2, len(fields)) if len(panels) > 1 else 1
     down = math.ceil(len(panels) / across)
+    title_height = 0.3 if title else 0
     with _style():
         keys = {text: Line2D([], [], **style) for text, style in styles.items()}
-        figure = _figure(3.6 * down + 0.3 * bool(title), keys)
+        figure = _figure(3.6 * down + title_height, keys)
         for index, ((target, field), known) in enumerate(panels.items()):
             axes = figure.add_subplot(down, across, index + 1)
             axes.set_title(f"{target}, {_FIELDS[field]} (compiled)")
             for text, style in styles.items():
-                points = sorted((r.devices, getattr(r, field)) for r in known if name(r) == text)
+                points = sorted((x.devices, _size(x, field)) for x in known if name(x) == text)
                 if points:
                     axes.plot(*zip(*points, strict=True), clip_on=False, **style)
             _scaling_axes(axes, known, field)
@@ -99,12 +105,30 @@ def scaling(
         return _svg(figure)
 
 
-def _has(row: Row, field: str) -> bool:
-    return getattr(row, field) is not None
+def _scaling_panels(
+    rows: Sequence[Row], name: Callable[[Row], str]
+) -> dict[tuple[str, str], list[Row]]:
+    """Returns the rows to draw for each target and each of `_FIELDS`, where there are any."""
+    shown: dict[tuple[str, str, int], Row] = {}
+    for row in sorted(rows, key=lambda row: (not row.answer, row.batch_size or 0)):
+        shown.setdefault((row.target, name(row), row.devices), row)
+    panels = {}
+    for target in dict.fromkeys(row.target for row in rows):
+        own = [row for row in shown.values() if row.target == target]
+        for field in _FIELDS:
+            known = [row for row in own if _size(row, field) is not None]
+            if known:
+                panels[target, field] = known
+    return panels
+
+
+def _size(row: Row, field: str) -> Any:
+    """Returns the bytes in one of `_FIELDS`, or None."""
+    return vars(row)[field]
 
 
 def _line_style(index: int, count: int) -> dict[str, Any]:
-    """Later lines are thinner and their hollow markers smaller, so none hides an earlier one."""
+    """Returns a line's looks. Later ones are thinner, so that none hides an earlier one."""
     depth = 1 - index / max(count - 1, 1)
     dashes = _DASHES[index % len(_DASHES)]
     return dict(
@@ -124,15 +148,25 @@ def _scaling_axes(axes: Axes, rows: Sequence[Row], field: str) -> None:
     axes.set_xticks(counts, [f"{count:,}" for count in counts])
     axes.set(xlim=(counts[0] / 1.25, counts[-1] * 1.25), xlabel="devices")
     axes.set_ylabel("sent per device" if field == "collective_bytes" else "memory per device")
-    sizes = [getattr(row, field) for row in rows]
-    capacities = sorted({r.devices: r.capacity_bytes for r in rows if r.capacity_bytes}.items())
-    if field == "peak_bytes" and capacities and capacities[-1][1] < _OFF_SCALE * max(sizes):
-        x, y = zip(*capacities, strict=True)
-        axes.plot([x[0] / 1.25, *x, x[-1] * 1.25], [y[0], *y, y[-1]], **_CAPACITY)
-        above: dict[str, Any] = dict(xytext=(0, 4), textcoords="offset points", ha="right")
-        axes.annotate("capacity", (x[-1] * 1.2, y[-1]), color=_RED, **above)
-        sizes += y
-    low, high = min(sizes), max(sizes)
+    sizes = [_size(row, field) for row in rows]
+    capacities = {row.devices: row.capacity_bytes for row in rows if row.capacity_bytes}
+    if field == "peak_bytes" and capacities:
+        on_most_devices = capacities[max(capacities)]
+        if on_most_devices < _OFF_SCALE * max(sizes):
+            _draw_capacity(axes, capacities)
+            sizes += capacities.values()
+    _size_axis(axes, min(sizes), max(sizes))
+
+
+def _draw_capacity(axes: Axes, by_count: dict[int, int]) -> None:
+    x, y = zip(*sorted(by_count.items()), strict=True)
+    axes.plot([x[0] / 1.25, *x, x[-1] * 1.25], [y[0], *y, y[-1]], **_CAPACITY)
+    above: dict[str, Any] = dict(xytext=(0, 4), textcoords="offset points", ha="right")
+    axes.annotate("capacity", (x[-1] * 1.2, y[-1]), color=_RED, **above)
+
+
+def _size_axis(axes: Axes, low: int, high: int) -> None:
+    """Labels the vertical axis in bytes. It is logarithmic if the sizes are far apart."""
     if 0 < 8 * low < high:
         axes.set_yscale("log", base=2)
         axes.set_ylim(low / 1.6, high * 1.6)
@@ -146,7 +180,7 @@ def _scaling_axes(axes: Axes, rows: Sequence[Row], field: str) -> None:
     axes.grid(axis="y")
 
 
-def timed(rows: Sequence[Row]) -> list[Row]:
+def tradeoff_rows(rows: Sequence[Row]) -> list[Row]:
     """Returns the rows that have a size and a time, in the order that `tradeoff` numbers them."""
     return [row for row in rows if row.step_seconds and (row.peak_bytes or row.loss_bytes)]
 
@@ -157,21 +191,18 @@ def tradeoff(rows: Sequence[Row]) -> str | None:
     The front joins the rows that fit and that no other such row beats in both. Steps of different
     batches do different work, so those are compared by their time for one example.
     """
-    rows = timed(rows)
+    rows = tradeoff_rows(rows)
     if not rows:
         return None
     per_example = len({row.batch_size for row in rows}) > 1
     points = [_size_and_time(row, per_example) for row in rows]
-    able = {point for point, row in zip(points, rows, strict=True) if row.fits is not False}
-    front = sorted(
-        p for p in able if not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in able)
-    )
-    hardware = dict.fromkeys(f"{row.target}:{row.devices}" for row in rows)
+    fitting = {point for point, row in zip(points, rows, strict=True) if row.fits is not False}
+    front = sorted(point for point in fitting if not any(x.beats(point) for x in fitting))
+    hardware = dict.fromkeys(row.hardware for row in rows)
     styles: dict[str, dict[str, Any]] = {
         text: dict(color=_COLOURS[i % len(_COLOURS)], marker=_MARKERS[i % len(_MARKERS)], ls="none")
         for i, text in enumerate(hardware)
     }
-    numbers: dict[tuple[int, float], list[str]] = {}
     with _style():
         keys = {text: Line2D([], [], **style) for text, style in styles.items()}
         if any(row.fits is False for row in rows):
@@ -181,13 +212,10 @@ def tradeoff(rows: Sequence[Row]) -> str | None:
         axes = figure.add_subplot()
         if front:
             axes.plot(*zip(*front, strict=True), **_FRONT)
-        for number, (point, row) in enumerate(zip(points, rows, strict=True), 1):
-            hollow = "none" if row.fits is False else None
-            axes.plot(*point, markerfacecolor=hollow, **styles[f"{row.target}:{row.devices}"])
-            near = (p for p in numbers if np.allclose(p, point, rtol=0.06, atol=0))
-            numbers.setdefault(next(near, point), []).append(str(number))
-        for point, texts in numbers.items():
-            axes.annotate(", ".join(texts), point, xytext=(9, 2), textcoords="offset points")
+        for point, row in zip(points, rows, strict=True):
+            fill = "none" if row.fits is False else None
+            axes.plot(*point, markerfacecolor=fill, **styles[row.hardware])
+        _number_points(axes, points)
         what = "whole step" if rows[0].peak_bytes else "loss alone"
         axes.set_title(f"{what}, memory (compiled) against time (predicted)")
         axes.set_ylabel("time per example" if per_example else "time per step")
@@ -195,12 +223,24 @@ def tradeoff(rows: Sequence[Row]) -> str | None:
         return _svg(figure)
 
 
-def _size_and_time(row: Row, per_example: bool) -> tuple[int, float]:
-    examples = row.batch_size if per_example else 1
-    return row.peak_bytes or row.loss_bytes or 0, (row.step_seconds or 0) / (examples or 1)
+def _size_and_time(row: Row, per_example: bool) -> _Point:
+    seconds = row.step_seconds or 0
+    if per_example and row.batch_size:
+        seconds /= row.batch_size
+    return _Point(row.peak_bytes or row.loss_bytes or 0, seconds)
 
 
-def _tradeoff_axes(axes: Axes, points: Sequence[tuple[int, float]]) -> None:
+def _number_points(axes: Axes, points: Sequence[_Point]) -> None:
+    """Writes each point's number beside it. Points that nearly coincide share a label."""
+    labels: dict[_Point, list[str]] = {}
+    for number, point in enumerate(points, 1):
+        near = (other for other in labels if np.allclose(other, point, rtol=0.06, atol=0))
+        labels.setdefault(next(near, point), []).append(str(number))
+    for point, numbers in labels.items():
+        axes.annotate(", ".join(numbers), point, xytext=(9, 2), textcoords="offset points")
+
+
+def _tradeoff_axes(axes: Axes, points: Sequence[_Point]) -> None:
     sizes, times = zip(*points, strict=True)
     if 8 * min(sizes) < max(sizes):
         axes.set_xscale("log", base=2)
@@ -244,9 +284,25 @@ def stacks(rows: Sequence[Row]) -> str | None:
 
 
 def _bar_label(row: Row) -> str:
-    text = f"×{row.devices}" + (f", batch {row.batch_size:,}" if row.batch_size else "")
+    text = f"×{row.devices}"
+    if row.batch_size:
+        text += f", batch {row.batch_size:,}"
+    if row.answer:
+        text += " (answer)"
     settings = textwrap.wrap(variant(row), 48, max_lines=3) if row.settings else []
-    return "\n".join([text + " (answer)" * row.answer, *settings])
+    return "\n".join([text, *settings])
+
+
+def _bar_remark(row: Row) -> str:
+    """Returns the text at the end of a row's bar."""
+    text = units.memory(row.peak_bytes)
+    if row.evaluators_overflow:
+        text += f", evaluators {units.memory(row.eval_bytes)}"
+    if row.fits is False:
+        text += ", does not fit"
+    if row.measured_bytes:
+        text += f" (measured {units.memory(row.measured_bytes)})"
+    return text
 
 
 def _stack_panel(axes: Axes, rows: Sequence[Row], colours: dict[str, str]) -> None:
@@ -257,16 +313,10 @@ def _stack_panel(axes: Axes, rows: Sequence[Row], colours: dict[str, str]) -> No
         ends = [end + size for end, size in zip(ends, sizes, strict=True)]
     ends = [max(end, row.measured_bytes or 0) for end, row in zip(ends, rows, strict=True)]
     for y, (row, end) in enumerate(zip(rows, ends, strict=True)):
-        text = units.memory(row.peak_bytes)
-        if row.evaluators_overflow:
-            text += f", evaluators {units.memory(row.eval_bytes)}"
-        if row.fits is False:
-            text += ", does not fit"
         if row.measured_bytes:
             axes.plot(row.measured_bytes, y, **_MEASURED)
-            text += f" (measured {units.memory(row.measured_bytes)})"
         axes.annotate(
-            text,
+            _bar_remark(row),
             (end, y),
             xytext=(6, 0),
             textcoords="offset points",
@@ -276,7 +326,8 @@ def _stack_panel(axes: Axes, rows: Sequence[Row], colours: dict[str, str]) -> No
         )
     title = f"{rows[0].target}, peak per device (compiled)"
     capacities = {y: row.capacity_bytes for y, row in enumerate(rows) if row.capacity_bytes}
-    if near := {y: size for y, size in capacities.items() if size < _OFF_SCALE * max(ends)}:
+    near = {y: size for y, size in capacities.items() if size < _OFF_SCALE * max(ends)}
+    if near:
         edges = [(size, y + side) for y, size in near.items() for side in (-0.5, 0.5)]
         axes.plot(*zip(*edges, strict=True), **_CAPACITY)
     elif capacities:
@@ -298,7 +349,9 @@ def _round_sizes(top: float) -> range:
 
 def _tick(size: float, _: object) -> str:
     number, unit = units.memory(size).split()
-    return f"{number.rstrip('0').rstrip('.') if '.' in number else number} {unit}"
+    if "." in number:
+        number = number.rstrip("0").rstrip(".")
+    return f"{number} {unit}"
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Rows as text."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tabulate
 
@@ -9,35 +9,64 @@ from jaxmem.planner.row import PARTS, Row, part_label
 from jaxmem.planner.timing.schedule import TIME_PARTS
 from jaxmem.runtime import units
 
-_Column = tuple[str, Callable[[Row], object]]
+_Column = tuple[str, Callable[[Row], str | None]]
+"""A heading, and a function that gives a row's cell, or None if the row has no such figure."""
+
+
+class Table(NamedTuple):
+    """Texts to show. `cells` has a list for each line."""
+
+    headings: list[str]
+    cells: list[list[str]]
 
 
 def _column(title: str, field: str, show: Callable[[Any], str] = units.memory) -> _Column:
-    return title, lambda row: None if (x := getattr(row, field)) is None else show(x)
+    """Returns the column of a field of `Row`."""
+
+    def cell(row: Row) -> str | None:
+        value = vars(row)[field]
+        return None if value is None else show(value)
+
+    return title, cell
+
+
+def _count_column(title: str, field: str, show: Callable[[int], str] = "{:,}".format) -> _Column:
+    """Returns a column in which a count of 0 is a dash."""
+    return _column(title, field, lambda count: show(count) if count else "-")
 
 
 def _verdict(row: Row) -> str | None:
-    return None if row.fits is None else ("yes" if row.fits else "NO") + " <- answer" * row.answer
+    if row.fits is None:
+        return None
+    verdict = "yes" if row.fits else "NO"
+    return f"{verdict} <- answer" if row.answer else verdict
 
 
 def _identity(rows: Sequence[Row]) -> list[_Column]:
+    """Returns the columns that tell the rows apart, with which every table begins."""
+
     def setting(key: str) -> _Column:
         return key, lambda row: str(row.settings[key]) if key in row.settings else None
 
+    keys = dict.fromkeys(key for row in rows for key in row.settings)
     return [
-        ("target", lambda row: f"{row.target}:{row.devices}"),
-        ("batch", lambda row: row.batch_size and f"{row.batch_size:,}"),
-        *map(setting, dict.fromkeys(key for row in rows for key in row.settings)),
+        ("target", lambda row: row.hardware),
+        _count_column("batch", "batch_size"),
+        *map(setting, keys),
     ]
 
 
-def _cells(rows: Sequence[Row], columns: Sequence[_Column]) -> tuple[list[str], list[list[str]]]:
-    used = [(title, get) for title, get in columns if any(get(row) is not None for row in rows)]
-    return [title for title, _ in used], [[str(get(row) or "-") for _, get in used] for row in rows]
+def _table(rows: Sequence[Row], columns: Sequence[_Column]) -> Table:
+    """Fills in the columns, and leaves out those that no row has a cell for."""
+    used = [(title, cell) for title, cell in columns if any(cell(row) is not None for row in rows)]
+    return Table(
+        headings=[title for title, _ in used],
+        cells=[[cell(row) or "-" for _, cell in used] for row in rows],
+    )
 
 
-def summary(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
-    """Returns the headings and cells of the main table, without columns that no row fills."""
+def summary(rows: Sequence[Row]) -> Table:
+    """Returns the main table."""
     figures: list[_Column] = [
         _column("peak", "peak_bytes"),
         _column("evaluators", "eval_bytes"),
@@ -47,21 +76,21 @@ def summary(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
         _column("loss alone", "loss_bytes"),
         _column("loss peak", "loss_peak_bytes"),
         _column("sent", "collective_bytes"),
-        ("FLOPs", lambda row: row.flops and units.count(row.flops)),
-        ("collectives", lambda row: row.collective_count and f"{row.collective_count:,}"),
+        _count_column("FLOPs", "flops", units.count),
+        _count_column("collectives", "collective_count"),
         _column("measured peak", "measured_bytes"),
     ]
-    return _cells(rows, [*_identity(rows), *figures])
+    return _table(rows, [*_identity(rows), *figures])
 
 
-def breakdown(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
-    """Returns the headings and cells of the table of parts."""
+def breakdown(rows: Sequence[Row]) -> Table:
+    """Returns the table of parts."""
 
     def part(name: str) -> _Column:
-        return part_label(name), lambda row: row.parts and units.memory(row.parts[name])
+        return _column(part_label(name), "parts", lambda parts: units.memory(parts[name]))
 
     slope = _column("fixed*", "fixed_bytes"), _column("per example*", "bytes_per_example")
-    return _cells([row for row in rows if row.parts], [*_identity(rows), *map(part, PARTS), *slope])
+    return _table([row for row in rows if row.parts], [*_identity(rows), *map(part, PARTS), *slope])
 
 
 def timed(rows: Sequence[Row]) -> list[Row]:
@@ -69,10 +98,12 @@ def timed(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if row.step_seconds or row.measured_step_seconds]
 
 
-def times(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
-    """Returns the headings and cells of the table of times."""
-    figures: list[_Column] = [
-        ("fits", _verdict if any(row.answer for row in rows) else lambda row: None),
+def times(rows: Sequence[Row]) -> Table:
+    """Returns the table of times."""
+    columns = _identity(rows)
+    if any(row.answer for row in rows):
+        columns.append(("fits", _verdict))
+    columns += [
         _column("step", "step_seconds", units.seconds),
         _column("range", "step_seconds_range", lambda ends: " to ".join(map(units.seconds, ends))),
         _column("measured step", "measured_step_seconds", units.seconds),
@@ -81,11 +112,11 @@ def times(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
         _column("hours", "run_hours", units.figure),
         _column("cost", "run_cost", units.figure),
     ]
-    return _cells(timed(rows), [*_identity(rows), *figures])
+    return _table(timed(rows), columns)
 
 
-def time_parts(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
-    """Returns the headings and cells of the table of where the time goes."""
+def time_parts(rows: Sequence[Row]) -> Table:
+    """Returns the table of where the time goes."""
 
     def share(name: str) -> _Column:
         def cell(row: Row) -> str | None:
@@ -95,21 +126,20 @@ def time_parts(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
         return name.replace("_", " "), cell
 
     predicted = [row for row in rows if row.step_seconds]
-    return _cells(predicted, [*_identity(rows), *map(share, TIME_PARTS)])
+    return _table(predicted, [*_identity(rows), *map(share, TIME_PARTS)])
 
 
 def runners_up(answer: Row) -> str:
     """Returns a table of the settings that came next in a search, by what they change."""
-    cells = [
-        [
-            " ".join(f"{k}={x}" for k, x in other["settings"].items() if x != answer.settings[k]),
-            f"{other['slowdown']:+.1%}",
-            units.memory(other["peak_bytes"]),
-            "compiled" if other["compiled"] else "estimated",
+    cells = []
+    for other in answer.runners_up or ():
+        changes = [
+            f"{key}={x}" for key, x in other["settings"].items() if x != answer.settings[key]
         ]
-        for other in answer.runners_up or ()
-    ]
-    headings = f"runners-up on {answer.target}:{answer.devices}", "predicted time", "peak", ""
+        slowdown = f"{other['slowdown']:+.1%}"
+        origin = "compiled" if other["compiled"] else "estimated"
+        cells.append([" ".join(changes), slowdown, units.memory(other["peak_bytes"]), origin])
+    headings = f"runners-up on {answer.hardware}", "predicted time", "peak", ""
     return tabulate.tabulate(cells, headings, disable_numparse=True)
 
 
@@ -146,9 +176,9 @@ def remarks(rows: Sequence[Row]) -> list[str]:
             "On TPUs, 'loss alone' omits on-chip memory; 'loss peak' is the compiler's own peak."
         )
     for row in rows:
-        name = f"{row.target}:{row.devices}" + (
-            f", batch {row.batch_size:,}" if row.batch_size else ""
-        )
+        name = row.hardware
+        if row.batch_size:
+            name += f", batch {row.batch_size:,}"
         name += "".join(f", {key}={value}" for key, value in row.settings.items())
         lines += [f"{name}: {text}" for text in (row.error, *row.notes) if text]
     return lines
@@ -156,15 +186,17 @@ def remarks(rows: Sequence[Row]) -> list[str]:
 
 def render(rows: Sequence[Row]) -> str:
     """Returns the tables and the remarks."""
-    tables = [
+    titled = [
+        ("", summary(rows)),
+        ("", breakdown(rows)),
+        ("Predicted time:\n", times(rows)),
+        ("Where the predicted time goes:\n", time_parts(rows)),
+    ]
+    blocks = [
         title + tabulate.tabulate(cells, headings, disable_numparse=True, stralign="right")
-        for title, (headings, cells) in (
-            ("", summary(rows)),
-            ("", breakdown(rows)),
-            ("Predicted time:\n", times(rows)),
-            ("Where the predicted time goes:\n", time_parts(rows)),
-        )
+        for title, (headings, cells) in titled
         if cells
     ]
-    tables += [runners_up(row) for row in rows if row.runners_up]
-    return "\n\n".join([*tables, "\n".join(remarks(rows))])
+    blocks += [runners_up(row) for row in rows if row.runners_up]
+    blocks.append("\n".join(remarks(rows)))
+    return "\n\n".join(blocks)

@@ -23,7 +23,9 @@ from jaxmem.planner.targets import Target
 from jaxmem.planner.traced.estimate import Estimate
 from jaxmem.step.settings import build_trainer
 
-MICROBATCH, OFFLOAD, _REMAT = "memory.microbatch", "memory.offload", "memory.remat"
+MICROBATCH = "memory.microbatch"
+OFFLOAD = "memory.offload"
+_REMAT = "memory.remat"
 _WORTHWHILE = 0.007
 """The share of a step that a lever must save, to leave its plainest value for speed alone."""
 _HOPELESS = 1.15
@@ -37,11 +39,13 @@ class Setting(dict[str, Any]):
         return hash(tuple(self.values()))
 
     def but(self, key: str, value: Any) -> "Setting":
+        """Returns a copy in which one lever has another value."""
         return Setting(self | {key: value})
 
     @property
     def offloaded(self) -> set[str]:
-        return {*self[OFFLOAD].split("+")} - {"none"}
+        """The parts that it keeps on the host."""
+        return set(self[OFFLOAD].split("+")) - {"none"}
 
     @property
     def traced(self) -> "Setting":
@@ -49,18 +53,32 @@ class Setting(dict[str, Any]):
         return self.but(OFFLOAD, "activations" if "activations" in self.offloaded else "none")
 
 
+def is_loss_lever(key: str) -> bool:
+    return key.startswith("loss.")
+
+
 def ladders(config: ConfigDict, target: Target) -> dict[str, list[Any]]:
-    """Returns the values that a search may give each lever, the plainest first."""
+    """Returns each lever's ladder: the values that a search may give it, the plainest first."""
     run = Situation(config, target.count, target.platform, build_trainer(config).batch_statistics)
-    declared = trainer_levers(config.trainer)
-    rungs = {key: list(x.ladder(run)) for key, x in declared.items() if x.ladder and x.resumable}
-    return {key: values for key, values in rungs.items() if values}
+    found = {}
+    for key, lever in trainer_levers(config.trainer).items():
+        if lever.ladder and lever.resumable:
+            found[key] = list(lever.ladder(run))
+    return {key: values for key, values in found.items() if values}
 
 
 class Candidates:
-    """Traces settings as they become promising. After `effort` equations, it begins no new kind.
+    """The settings of one config on one target. Each is traced when it first looks promising.
+
+    Args:
+        planner: Makes the estimates.
+        config: The run.
+        target: Its devices.
+        held: The levers that keep the config's values.
+        effort: Once this many equations are traced, no new combination of levers is begun.
 
     Attributes:
+        ladders: The values that each lever may take.
         own: The config's setting.
         limit: The largest peak that fits.
         rows: The settings that have been compiled. Whoever compiles one adds it.
@@ -74,7 +92,11 @@ class Candidates:
         held: Collection[str],
         effort: int,
     ) -> None:
-        self.planner, self.config, self.target, self._effort = planner, config, target, effort
+        self.planner = planner
+        self.config = config
+        self.target = target
+        self._effort = effort
+        self._device_batch = config.input.batch_size // target.count
         values = trees.flatten(plain(config), ".")
         self.ladders = ladders(config, target)
         self.ladders |= {key: [values[key]] for key in held if key in self.ladders}
@@ -87,6 +109,7 @@ class Candidates:
         self._invalid: dict[Setting, UserError] = {}
 
     def variant(self, setting: Setting) -> ConfigDict:
+        """Returns the config with this setting."""
         return override(self.config, setting)
 
     def guess(self, setting: Setting) -> Estimate:
@@ -99,18 +122,20 @@ class Candidates:
         if not sized:
             return estimate
         nearest = min(sized, key=lambda other: self._distance(setting, other))
-        like, row = self._estimate(nearest), self.rows[nearest]
-        guess = estimate.corrected(like, row)
-        if not row.eval_bytes or not any(x.evaluators_overflow for x in self.rows.values()):
+        its_estimate = self._estimate(nearest)
+        its_row = self.rows[nearest]
+        guess = estimate.corrected(its_estimate, its_row)
+        if not its_row.eval_bytes or not any(x.evaluators_overflow for x in self.rows.values()):
             return guess
         growth = self._evaluators_estimate(setting) / self._evaluators_estimate(nearest)
-        evaluators = growth * (row.eval_bytes - like.resident)
+        evaluators = growth * (its_row.eval_bytes - its_estimate.resident)
         return guess._replace(temporaries=max(guess.temporaries, evaluators))
 
     def _distance(self, setting: Setting, other: Setting) -> tuple[int, float]:
-        unlike = sum(x != other[key] for key, x in setting.items() if key != MICROBATCH)
+        """Returns in how many other levers they differ, and the ratio of their micro-batches."""
+        unlike = [key for key in setting if key != MICROBATCH and setting[key] != other[key]]
         sizes = self._examples(setting), self._examples(other)
-        return unlike, max(sizes) / min(sizes)
+        return len(unlike), max(sizes) / min(sizes)
 
     def _evaluators_estimate(self, setting: Setting) -> int:
         traced = setting.traced
@@ -120,10 +145,13 @@ class Candidates:
         return self._evaluators[traced]
 
     def cost(self, setting: Setting) -> float:
-        """Returns its seconds, and a little more for each lever that it pulls."""
-        pulled = sum(setting[k] != rungs[0] for k, rungs in self.ladders.items() if k != OFFLOAD)
-        pulled += 2 * len(setting.offloaded)  # Each part also takes the host's memory.
-        return self.guess(setting).seconds * (1 + _WORTHWHILE * pulled)
+        """Returns its seconds, and a little more for each lever that leaves its plainest value."""
+        pulled = [
+            key for key in self.ladders if key != OFFLOAD and setting[key] != self._plainest(key)
+        ]
+        # An offloaded part counts twice, as it also takes the host's memory.
+        penalties = len(pulled) + 2 * len(setting.offloaded)
+        return self.guess(setting).seconds * (1 + _WORTHWHILE * penalties)
 
     def fits(self, setting: Setting, caution: float = 1) -> bool:
         """Whether it does, or is guessed to with `caution` times its temporaries."""
@@ -134,13 +162,7 @@ class Candidates:
 
     def fitting(self, caution: float = 1) -> list[Setting]:
         """Returns the settings that are not compiled and are guessed to fit, the best first."""
-        to_beat = math.inf
-        for tried, setting in enumerate(self._promising(caution)):
-            begun = setting.traced.but(MICROBATCH, self.ladders[MICROBATCH][0]) in self._traces
-            spent = sum(x.equations for x in self._traces.values())
-            if tried < 2 + (to_beat == math.inf) or begun or spent < self._effort:
-                for variant in self._sharing_traces(setting):
-                    to_beat = self._find_microbatch(variant, caution, to_beat)
+        self._explore(caution)
         # A lever that this model ignores gives the same program again.
         seen = {self._estimate(x) for x, row in self.rows.items() if row.peak_bytes}
         found = []
@@ -157,18 +179,34 @@ class Candidates:
             raise next(iter(self._invalid.values()))
         return min(self._estimates, key=lambda x: (self._is_refused(x), self.guess(x).peak))
 
+    def _explore(self, caution: float) -> None:
+        """Estimates the promising settings, each at its best micro-batch, while effort is left."""
+        best_cost = math.inf
+        for tried, setting in enumerate(self._promising(caution)):
+            # The first two are always tried, and a third if neither fits.
+            is_required = tried < (3 if best_cost == math.inf else 2)
+            is_begun = setting.traced.but(MICROBATCH, self._plainest(MICROBATCH)) in self._traces
+            spent = sum(x.equations for x in self._traces.values())
+            if is_required or is_begun or spent < self._effort:
+                for variant in self._sharing_traces(setting):
+                    best_cost = self._find_microbatch(variant, caution, best_cost)
+
+    def _plainest(self, key: str) -> Any:
+        return self.ladders[key][0]
+
     def _estimate(self, setting: Setting) -> Estimate:
         if setting not in self._estimates:
-            if (traced := setting.traced) not in self._traces:
+            traced = setting.traced
+            if traced not in self._traces:
                 self._traces[traced] = self.planner.estimate(self.variant(traced), self.target)
-            passes = self.config.input.batch_size // self.target.count // self._examples(setting)
+            passes = self._device_batch // self._examples(setting)
             self._estimates[setting] = self._traces[traced].offloading(
                 setting.offloaded, passes, self.config.prefetch_to_device
             )
         return self._estimates[setting]
 
     def _is_usable(self, setting: Setting) -> bool:
-        """Traces it. A lever's check or the trainer may refuse a combination of values."""
+        """Traces it, and returns whether the levers' checks, the trainer and XLA all accept it."""
         if setting not in self._invalid:
             try:
                 self._estimate(setting)
@@ -180,27 +218,55 @@ class Candidates:
         return setting in self.rows and self.rows[setting].fits is None
 
     def _examples(self, setting: Setting) -> int:
-        return setting[MICROBATCH] or self.config.input.batch_size // self.target.count
+        """Returns how many a device works on at once."""
+        return setting[MICROBATCH] or self._device_batch
 
     def _promising(self, caution: float) -> Iterator[Setting]:
-        """Yields the config's own setting, the leanest, its other variants, then the best's."""
-        loss = [{key: x} for key in self.ladders if key[:5] == "loss." for x in self.ladders[key]]
-        apart = MICROBATCH, OFFLOAD
-        model = {k: x for k, x in self.ladders.items() if k not in apart and k[:5] != "loss."}
-        every = [dict(zip(model, x, strict=True)) for x in itertools.product(*model.values())]
+        """Yields the settings to try. The later ones vary whichever is the best by then."""
+        combinations = self._model_combinations()
+        usual_offload = {OFFLOAD: self._plainest(OFFLOAD)}
+        model_changes = [x | usual_offload for x in combinations]
         # Offloading activations implies the last remat.
-        leaner = [x | {OFFLOAD: "activations"} for x in every if x[_REMAT] == every[-1][_REMAT]]
-        every = [x | {OFFLOAD: self.ladders[OFFLOAD][0]} for x in every]
-        own = {k: x if x in self.ladders[k] else self.ladders[k][0] for k, x in self.own.items()}
-        yield Setting(own | {OFFLOAD: self.ladders[OFFLOAD][0]})
-        yield Setting(own | every[-1])
+        last_remat = self.ladders[_REMAT][-1]
+        offloading_changes = [
+            x | {OFFLOAD: "activations"} for x in combinations if x[_REMAT] == last_remat
+        ]
+        loss_changes = [
+            {key: value}
+            for key in filter(is_loss_lever, self.ladders)
+            for value in self.ladders[key]
+        ]
+        own = {
+            key: value if value in self.ladders[key] else self._plainest(key)
+            for key, value in self.own.items()
+        }
+
+        # The config's own setting, the leanest, and then all between.
+        yield Setting(own | usual_offload)
+        yield Setting(own | model_changes[-1])
         if not self._best(caution):
-            yield Setting(own | leaner[-1])
-        yield from (Setting(own | change) for change in every)
-        for changes in loss, every, leaner, loss:
-            start = self._best(caution) or self.leanest()
-            if changes is not leaner or start[MICROBATCH] or start.offloaded:
-                yield from (Setting(start | change) for change in changes)
+            yield Setting(own | offloading_changes[-1])
+        yield from _changed(own, model_changes)
+
+        yield from _changed(self._leader(caution), loss_changes)
+        yield from _changed(self._leader(caution), model_changes)
+        leader = self._leader(caution)
+        if leader[MICROBATCH] or leader.offloaded:  # Otherwise memory is not what slows it.
+            yield from _changed(leader, offloading_changes)
+        yield from _changed(self._leader(caution), loss_changes)
+
+    def _model_combinations(self) -> list[dict[str, Any]]:
+        """Returns every combination of the levers that are not searched alone, the leanest last."""
+        keys = [
+            key
+            for key in self.ladders
+            if key not in (MICROBATCH, OFFLOAD) and not is_loss_lever(key)
+        ]
+        products = itertools.product(*(self.ladders[key] for key in keys))
+        return [dict(zip(keys, values, strict=True)) for values in products]
+
+    def _leader(self, caution: float) -> Setting:
+        return self._best(caution) or self.leanest()
 
     def _best(self, caution: float) -> Setting | None:
         fitting = (x for x in self._estimates if self.fits(x, caution))
@@ -216,24 +282,27 @@ class Candidates:
 
         Returns its cost or `to_beat`, whichever is lower.
         """
-        sizes = [setting.but(MICROBATCH, size) for size in self.ladders[MICROBATCH]]
+        sizes = [setting.but(MICROBATCH, size) for size in self.ladders[MICROBATCH]]  # Falling.
         too_large: list[Setting] = []
         fitting: list[Setting] = []
         while sizes:
             size = next((x for x in sizes if x.traced in self._traces), None)
-            size = size or self._likely(sizes, [*fitting[-1:], *too_large[-2:]], caution)
+            if size is None:
+                size = self._likely(sizes, fitting[-1:] + too_large[-2:], caution)
             if size is None:
                 break
             place = sizes.index(size)
             if not self._is_usable(size):
                 del sizes[place]
             elif self.fits(size, caution):
-                fitting, sizes = [size], sizes[:place]
+                fitting.append(size)
+                sizes = sizes[:place]
                 to_beat = min(to_beat, self.cost(size))
             elif self.cost(size) > _HOPELESS * to_beat:
                 break
             else:
-                too_large, sizes = [*too_large, size], sizes[place + 1 :]
+                too_large.append(size)
+                sizes = sizes[place + 1 :]
         return to_beat
 
     def _likely(self, sizes: list[Setting], known: list[Setting], caution: float) -> Setting | None:
@@ -241,10 +310,18 @@ class Candidates:
         if not known:
             return sizes[0]
         guess = self.guess(known[0])
-        points = sorted((self._examples(x), self.guess(x).temporaries) for x in known)[:2]
-        (x0, y0), (x1, y1) = [(0, min(guess.gradients, guess.temporaries / 2)), *points][-2:]
+        points = sorted((self._examples(x), self.guess(x).temporaries) for x in known)
+        if len(points) == 1:  # With no examples, about the gradients would remain.
+            points.insert(0, (0, min(guess.gradients, guess.temporaries / 2)))
+        (x0, y0), (x1, y1) = points[:2]
         room = (self.limit - guess.resident) / caution
-        for size in sizes:  # Memory is convex in the micro-batch, so the line may be too high.
-            if 0.9 * (y0 + (self._examples(size) - x0) * (y1 - y0) / (x1 - x0)) <= room:
+        for size in sizes:
+            on_line = y0 + (self._examples(size) - x0) * (y1 - y0) / (x1 - x0)
+            # Memory is convex in the micro-batch, so the line may be too high.
+            if 0.9 * on_line <= room:
                 return size
         return None if self.fits(known[0], caution) else sizes[-1]
+
+
+def _changed(start: dict[str, Any], changes: list[dict[str, Any]]) -> list[Setting]:
+    return [Setting(start | change) for change in changes]

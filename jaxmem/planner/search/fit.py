@@ -11,21 +11,26 @@ from jaxmem.errors import UserError
 from jaxmem.planner import targets
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.row import Row
-from jaxmem.planner.search.candidates import MICROBATCH, Candidates, Setting
+from jaxmem.planner.search.candidates import MICROBATCH, Candidates, Setting, is_loss_lever
 from jaxmem.runtime import hosts, units
 from jaxmem.step import lora
 
 COMPILES = 4
-_SEARCH_EQUATIONS, _ADVICE_EQUATIONS = 600_000, 40_000
-"""How much may be traced. A core traces about 4,000 equations a second."""
-_LONG_PROGRAM, _CLEAR_GAIN = 20_000, 0.03
-"""With more equations, a compile takes minutes, so only a clear gain is worth another."""
+# How much may be traced. A core traces about 4,000 equations a second.
+_SEARCH_EQUATIONS = 600_000
+_ADVICE_EQUATIONS = 40_000
+# With more equations, a compile takes minutes, so only a clear gain is worth another.
+_LONG_PROGRAM = 20_000
+_CLEAR_GAIN = 0.03
 _DOUBT = 0.08
 """How much faster than its estimate a setting may be, if none of its kind has been compiled."""
 _CAUTION = 1.05, 1, 1.05, 1.5
 """A factor on the estimated temporaries, for each compile while nothing is known to fit."""
 _HOPEFUL = 0.9
 """That factor for a compile that can be spared."""
+_CAUTION_OF_ADVICE = 1.05
+_OUTSIDE_CHANCE = 0.3
+"""That a setting fits, if only `_HOPEFUL` says so."""
 _RUNNERS_UP = 4
 _LORA = {"lora.rank": 16, "frozen_dtype": "bfloat16"}
 
@@ -38,40 +43,50 @@ def search(
     The keys in `held` keep their values. All hosts of a job call this together, and follow the
     choices of the first, whose estimates and capacity may differ a little from their own.
     """
-    field = Candidates(planner, config, target, held, _SEARCH_EQUATIONS)
+    space = Candidates(planner, config, target, held, _SEARCH_EQUATIONS)
     planner.count, planner.total = 0, f"at most {COMPILES}"
-    while len(field.rows) < COMPILES and (setting := _agreed(field, _worth_compiling(field))):
-        row = planner.step(field.variant(setting), target)
-        row.settings, field.rows[setting] = dict(setting), row
-    if best := _agreed(field, _best(field)):
-        field.rows[best].answer = True
-        field.rows[best].runners_up = _runners_up(field, best)
+    while len(space.rows) < COMPILES:
+        setting = _agreed(space, _worth_compiling(space))
+        if not setting:
+            break
+        row = planner.step(space.variant(setting), target)
+        row.settings = dict(setting)
+        space.rows[setting] = row
+    best = _agreed(space, _best(space))
+    if best:
+        space.rows[best].answer = True
+        space.rows[best].runners_up = _runners_up(space, best)
     else:
-        _explain(field)
-    return list(field.rows.values())
+        _explain(space)
+    return list(space.rows.values())
 
 
 def plan(
     planner: Planner, config: ConfigDict, target: targets.Target, held: Collection[str]
 ) -> list[Row]:
-    """Adds to the answer of `search` its slope and, if a compile is left, the loss's own share."""
+    """Returns the rows of `search`, with more figures for the answer.
+
+    Those are the cost per example and, if a compile is left, the loss's own share.
+    """
     rows = search(planner, config, target, held)
     for row in rows:
         if row.answer:
-            planner.add_slope(row, override(config, row.settings), target)
+            chosen = override(config, row.settings)
+            planner.add_slope(row, chosen, target)
             if len(rows) < COMPILES:
-                planner.add_loss(row, override(config, row.settings), target)
+                planner.add_loss(row, chosen, target)
     return rows
 
 
 def advice(planner: Planner, config: ConfigDict, target: targets.Target, row: Row) -> str:
     """Says what to change, given the config's `row` that does not fit. It compiles nothing."""
-    field = Candidates(planner, config, target, (), _ADVICE_EQUATIONS)
-    field.rows[field.own] = row
-    if not (fitting := field.fitting(_CAUTION[2]) or field.fitting()):
-        return f"By estimate, no setting of the levers fits. {_remedies(field, field.leanest())}"
-    changes = {key: x for key, x in fitting[0].items() if x != field.own[key]}
-    peak = units.memory(field.guess(fitting[0]).peak)
+    space = Candidates(planner, config, target, (), _ADVICE_EQUATIONS)
+    space.rows[space.own] = row
+    fitting = space.fitting(_CAUTION_OF_ADVICE) or space.fitting()
+    if not fitting:
+        return f"By estimate, no setting of the levers fits. {_remedies(space, space.leanest())}"
+    changes = {key: x for key, x in fitting[0].items() if x != space.own[key]}
+    peak = units.memory(space.guess(fitting[0]).peak)
     return (
         f"To make it fit, add {flags(changes)} (estimated at {peak}), "
         "or --fit to find the fastest settings."
@@ -80,7 +95,7 @@ def advice(planner: Planner, config: ConfigDict, target: targets.Target, row: Ro
 
 def chosen_by_user(overrides: Collection[str]) -> list[str]:
     """Returns the overridden keys that a search keeps: the loss's, as it always sets `memory.*`."""
-    return [key for key in overrides if key.startswith("loss.")]
+    return [key for key in overrides if is_loss_lever(key)]
 
 
 def flags(settings: Mapping[str, Any]) -> str:
@@ -88,75 +103,95 @@ def flags(settings: Mapping[str, Any]) -> str:
     return shlex.join(f"--config.{key}={value}" for key, value in settings.items())
 
 
-def _agreed(field: Candidates, setting: Setting | None) -> Setting | None:
-    places = [x.index(setting[key]) if setting else 0 for key, x in field.ladders.items()]
-    chosen, *places = hosts.everyone(setting is not None, *places)[0]
-    rungs = zip(field.ladders.items(), places, strict=True)
-    return Setting({key: x[place] for (key, x), place in rungs}) if chosen else None
+def _agreed(space: Candidates, setting: Setting | None) -> Setting | None:
+    """Returns the first host's setting on every host. It is sent as places in the ladders."""
+    ladders = space.ladders
+    own_places = [ladder.index(setting[key]) if setting else 0 for key, ladder in ladders.items()]
+    has_setting, *places = hosts.everyone(setting is not None, *own_places)[0]
+    if not has_setting:
+        return None
+    return Setting({key: ladders[key][place] for key, place in zip(ladders, places, strict=True)})
 
 
-def _best(field: Candidates) -> Setting | None:
-    return min((x for x, row in field.rows.items() if row.fits), key=field.cost, default=None)
+def _best(space: Candidates) -> Setting | None:
+    """Returns the fastest of the compiled settings that fit."""
+    fitting = [setting for setting, row in space.rows.items() if row.fits]
+    return min(fitting, key=space.cost, default=None)
 
 
-def _worth_compiling(field: Candidates) -> Setting | None:
+def _worth_compiling(space: Candidates) -> Setting | None:
     """Returns the most promising setting, unless it cannot beat the best one that is compiled."""
-    if best := _best(field):
-        return _rival(field, best)
-    if fitting := field.fitting(_CAUTION[len(field.rows)]):
+    best = _best(space)
+    if best:
+        return _rival(space, best)
+    fitting = space.fitting(_CAUTION[len(space.rows)])
+    if fitting:
         return fitting[0]
-    leanest = field.leanest()
-    if leanest in field.rows:
-        return next(iter(field.fitting(_HOPEFUL)), None)
-    sized = any(row.peak_bytes for row in field.rows.values())
-    return leanest if not sized or field.fits(leanest, 1 / max(_CAUTION)) else None
+    leanest = space.leanest()
+    if leanest in space.rows:
+        hopefuls = space.fitting(_HOPEFUL)
+        return hopefuls[0] if hopefuls else None
+    is_any_size_known = any(row.peak_bytes for row in space.rows.values())
+    if not is_any_size_known or space.fits(leanest, 1 / max(_CAUTION)):
+        return leanest
+    return None
 
 
-def _rival(field: Candidates, best: Setting) -> Setting | None:
-    """Returns the setting whose compile is likely to gain the most."""
-    long = field.guess(best).equations > _LONG_PROGRAM
-    seen = {_kind(setting) for setting in field.rows}
+def _rival(space: Candidates, best: Setting) -> Setting | None:
+    """Returns the setting whose compile is likely to gain the most over `best`, if any."""
+    is_long = space.guess(best).equations > _LONG_PROGRAM
+    compiled_kinds = {_kind(setting) for setting in space.rows}
 
     def gain(setting: Setting) -> float:
-        doubt = -_CLEAR_GAIN if long else 0 if _kind(setting) in seen else _DOUBT
-        chance = 1 if field.fits(setting) else 0.3
-        return chance * (field.cost(best) - field.cost(setting) * (1 - doubt))
+        cost = space.cost(setting)
+        if is_long:
+            cost *= 1 + _CLEAR_GAIN
+        elif _kind(setting) not in compiled_kinds:
+            cost *= 1 - _DOUBT
+        chance = 1 if space.fits(setting) else _OUTSIDE_CHANCE
+        return chance * (space.cost(best) - cost)
 
-    rivals = field.fitting() + ([] if long else field.fitting(_HOPEFUL))
+    rivals = space.fitting()
+    if not is_long:
+        rivals += space.fitting(_HOPEFUL)
     return max((x for x in rivals if gain(x) > 0), key=gain, default=None)
 
 
 def _kind(setting: Setting) -> tuple[Any, ...]:
-    """Settings of one kind have the same layers, so their estimates err alike."""
-    return tuple(x for k, x in setting.traced.items() if k != MICROBATCH and k[:5] != "loss.")
+    """Returns the values that decide its layers. The estimates of one kind err alike."""
+    traced = setting.traced
+    return tuple(traced[key] for key in traced if key != MICROBATCH and not is_loss_lever(key))
 
 
-def _runners_up(field: Candidates, best: Setting) -> list[dict[str, Any]]:
+def _runners_up(space: Candidates, best: Setting) -> list[dict[str, Any]]:
     """Returns the next fastest that fit, with only the best micro-batch for each."""
     others: dict[Setting, Setting] = {}
-    compiled = [setting for setting, row in field.rows.items() if row.fits]
-    for setting in sorted([*compiled, *field.fitting()], key=field.cost):
+    compiled = [setting for setting, row in space.rows.items() if row.fits]
+    for setting in sorted([*compiled, *space.fitting()], key=space.cost):
         if setting != best:
             others.setdefault(setting.but(MICROBATCH, 0), setting)
-    return [
-        {
-            "settings": dict(setting),
-            "step_seconds": field.rows[best].step_seconds and field.guess(setting).seconds,
-            "slowdown": field.guess(setting).seconds / field.guess(best).seconds - 1,
-            "peak_bytes": field.guess(setting).peak,
-            "compiled": setting in field.rows,
-        }
-        for setting in list(others.values())[:_RUNNERS_UP]
-    ]
+    return [_runner_up(space, setting, best) for setting in list(others.values())[:_RUNNERS_UP]]
 
 
-def _explain(field: Candidates) -> None:
+def _runner_up(space: Candidates, setting: Setting, best: Setting) -> dict[str, Any]:
+    guess = space.guess(setting)
+    is_timed = bool(space.rows[best].step_seconds)  # A TPU's plan is not.
+    return {
+        "settings": dict(setting),
+        "step_seconds": guess.seconds if is_timed else None,
+        "slowdown": guess.seconds / space.guess(best).seconds - 1,
+        "peak_bytes": guess.peak,
+        "compiled": setting in space.rows,
+    }
+
+
+def _explain(space: Candidates) -> None:
     """Notes what is too large, on the smallest row."""
-    sized = [setting for setting, row in field.rows.items() if row.parts]
+    sized = [setting for setting, row in space.rows.items() if row.parts]
     if not sized:
         return
-    setting = min(sized, key=lambda setting: field.guess(setting).peak)
-    row = field.rows[setting]
+    setting = min(sized, key=lambda setting: space.guess(setting).peak)
+    row = space.rows[setting]
     assert row.parts is not None
     if row.evaluators_overflow and row.needed_bytes > sum(row.parts.values()):
         row.notes.append(
@@ -168,43 +203,53 @@ def _explain(field: Candidates) -> None:
     row.notes.append(
         f"Nothing fits. Of the {units.memory(row.peak_bytes)} that these settings need, "
         f"the largest part is {name.replace('_', ' ')}, at {units.memory(size)}. "
-        + _remedies(field, setting)
+        + _remedies(space, setting)
     )
 
 
-def _remedies(field: Candidates, leanest: Setting) -> str:
-    """Says what would help that is no lever."""
-    config, target, guess = field.config, field.target, field.guess(leanest)
-    state = guess.resident - guess.batches + guess.gradients
-    shrinking: float = guess.batches + state * (config.spmd != "pmap")
-    if not leanest.get(MICROBATCH):
-        shrinking += max(0, guess.temporaries - guess.gradients)
-    shrinking = min(shrinking, guess.peak)
-    counts = (
-        count
-        for count in targets.valid_counts(target.name)
-        if count > target.count
-        and config.input.batch_size % count == 0
-        and guess.peak - shrinking * (1 - target.count / count) <= field.limit
-    )
-    remedy = "No number of these devices is likely to do: the model or input must shrink."
-    if count := next(counts, None):
+def _remedies(space: Candidates, leanest: Setting) -> str:
+    """Says what would help besides the levers."""
+    count = _enough_devices(space, leanest)
+    if count:
         remedy = f"About {count} devices would do, by estimate."
-    spare = guess.batches * config.prefetch_to_device // (1 + config.prefetch_to_device)
-    if spare and 2 * spare > guess.peak - field.limit:
-        remedy += f" --config.prefetch_to_device=0 saves {units.memory(spare)}."
-    return remedy + _lora_remedy(field, leanest)
+    else:
+        remedy = "No number of these devices is likely to do: the model or input must shrink."
+    guess = space.guess(leanest)
+    prefetch = space.config.prefetch_to_device
+    prefetched = guess.batches * prefetch // (1 + prefetch)
+    if prefetched and 2 * prefetched > guess.peak - space.limit:
+        remedy += f" --config.prefetch_to_device=0 saves {units.memory(prefetched)}."
+    return remedy + _lora_remedy(space, leanest)
 
 
-def _lora_remedy(field: Candidates, leanest: Setting) -> str:
-    """LoRA is never chosen, because it trains another model."""
-    if lora.is_wanted(field.config):
+def _enough_devices(space: Candidates, leanest: Setting) -> int | None:
+    """Returns the fewest devices on which the same global batch is likely to fit."""
+    config = space.config
+    target = space.target
+    guess = space.guess(leanest)
+    divisible: float = guess.batches  # The bytes that more devices would share.
+    if config.spmd != "pmap":  # The state and its gradients can be sharded.
+        divisible += guess.resident - guess.batches + guess.gradients
+    if not leanest.get(MICROBATCH):
+        divisible += max(0, guess.temporaries - guess.gradients)
+    divisible = min(divisible, guess.peak)
+    for count in targets.valid_counts(target.name):
+        if count > target.count and config.input.batch_size % count == 0:
+            peak = guess.peak - divisible * (1 - target.count / count)
+            if peak <= space.limit:
+                return count
+    return None
+
+
+def _lora_remedy(space: Candidates, leanest: Setting) -> str:
+    """Says whether LoRA would fit. A search never chooses it, because it trains another model."""
+    if lora.is_wanted(space.config):
         return ""
     try:
-        peak = field.planner.estimate(override(field.variant(leanest), _LORA), field.target).peak
+        peak = space.planner.estimate(override(space.variant(leanest), _LORA), space.target).peak
     except UserError:  # The model has no dense layers.
         return ""
-    verdict = "would fit" if peak <= field.limit else "would not fit either"
+    verdict = "would fit" if peak <= space.limit else "would not fit either"
     return (
         f" LoRA changes the result, and {verdict}: {flags(_LORA)} is estimated at "
         f"{units.memory(peak)}."

@@ -30,19 +30,20 @@ class Case:
 def start_targets(flags: Sequence[str], config: ConfigDict) -> list[targets.Target]:
     """Returns the targets of the `--target` flags, with JAX started so as to serve them all."""
     wanted = [target for flag in flags for target in targets.parse(flag)]
-    own = config.fake_devices or 1
-    cpus = max((target.count or own for target in wanted if target.present), default=1)
+    configured_cpus = config.fake_devices or 1
+    cpus = max((target.count or configured_cpus for target in wanted if target.present), default=1)
     if not any(target.name == "local" for target in wanted):
         devices.start(fake_devices=cpus)
         return wanted
     local = devices.start(without_accelerator=cpus)
-    count = own if local[0].platform == "cpu" else len(local)
-    return [dataclasses.replace(target, count=target.count or count) for target in wanted]
+    all_local = configured_cpus if local[0].platform == "cpu" else len(local)
+    return [dataclasses.replace(target, count=target.count or all_local) for target in wanted]
 
 
 def _variants(
     config: ConfigDict, flags: Sequence[str]
 ) -> Iterator[tuple[ConfigDict, dict[str, Any]]]:
+    """Yields the config for each combination of the `--vary` flags, with the varied values."""
     axes: dict[str, list[str]] = {}
     for flag in flags:
         key, _, values = flag.partition("=")
@@ -78,13 +79,6 @@ def cases(
 
     A `search`, "max_batch" or "fit", chooses some keys itself, so their values cannot be wrong.
     """
-
-    def free(variant: ConfigDict, target: targets.Target, held: Collection[str]) -> dict[str, Any]:
-        if search == "max_batch":
-            return {"input.batch_size": target.count * batch_unit(variant)}
-        searched = ladders(variant, target) if search else {}
-        return {key: rungs[0] for key, rungs in searched.items() if key not in held}
-
     if search and any(target.capacity() is None for target in on):
         raise UserError(
             f"--{search} needs a capacity, and the devices here report none. "
@@ -97,11 +91,25 @@ def cases(
                 raise UserError("Give --per_device_batch or --vary input.batch_size, not both.")
             variant = with_device_batch(variant, target, per_device_batch)
         try:
-            least = override(variant, free(variant, target, settings))
-            check(least, build_trainer(least), target.count, "gpu")  # Any target can plan cudnn.
+            checked = override(variant, _searched_keys(search, variant, target, held=settings))
+            # Any target can plan cudnn.
+            check(checked, build_trainer(checked), target.count, "gpu")
             found.append(Case(variant, target, settings))
         except UserError as error:
             found.append(Case(variant, target, settings, str(error)))
     if all(case.error for case in found):
         raise UserError(found[0].error)
     return found
+
+
+def _searched_keys(
+    search: str | None, config: ConfigDict, target: targets.Target, held: Collection[str]
+) -> dict[str, Any]:
+    """Returns a value that is always valid for each key that the search will choose."""
+    if search == "max_batch":
+        return {"input.batch_size": target.count * batch_unit(config)}
+    if search == "fit":
+        return {
+            key: values[0] for key, values in ladders(config, target).items() if key not in held
+        }
+    return {}

@@ -60,15 +60,30 @@ def collective_seconds(
         shares: Of the card's peaks.
     """
     hosts = hosts or math.ceil(devices / card.devices_per_host)
-    local, sent = devices / hosts, size * SENT[kind](devices)
-    if kind in ("collective-permute", "all-to-all"):  # Each device uses only its own network port.
-        leaving = size * (1 - 1 / hosts) if kind == "all-to-all" else size * (hosts > 1)
-        latency = NETWORK_HOP_SECONDS if hosts > 1 else LINK_HOP_SECONDS
-    else:  # Several rings run at once, and each leaves the host by another device's port.
-        leaving = sent / local * (hosts > 1)
-        latency = (devices - hosts) * LINK_HOP_SECONDS + (hosts - 1) * NETWORK_HOP_SECONDS
-        if kind == "all-reduce":  # Up a tree of hosts and down again.
-            latency = 2 * ((local - 1) * LINK_HOP_SECONDS + math.log2(hosts) * NETWORK_HOP_SECONDS)
+    sent = size * SENT[kind](devices)
     inside = sent / (card.link_bandwidth * LINK_SHARE)
-    between = leaving / (card.network_bandwidth * shares.network)
-    return LAUNCH_SECONDS + latency + max(inside, between)
+    between = _to_network(kind, size, devices, hosts) / (card.network_bandwidth * shares.network)
+    return LAUNCH_SECONDS + _latency(kind, devices, hosts) + max(inside, between)
+
+
+def _to_network(kind: str, size: float, devices: int, hosts: int) -> float:
+    """Returns the bytes that leave the host by one device's network port."""
+    if hosts == 1:
+        return 0
+    if kind == "collective-permute":
+        return size
+    if kind == "all-to-all":
+        return size * (1 - 1 / hosts)
+    # Several rings run at once, and each leaves the host by another device's port.
+    per_host = devices / hosts
+    return size * SENT[kind](devices) / per_host
+
+
+def _latency(kind: str, devices: int, hosts: int) -> float:
+    """Returns the seconds of the hops that follow one another."""
+    if kind in ("collective-permute", "all-to-all"):
+        return NETWORK_HOP_SECONDS if hosts > 1 else LINK_HOP_SECONDS
+    if kind == "all-reduce":  # Up a tree of hosts and down again.
+        per_host = devices / hosts
+        return 2 * ((per_host - 1) * LINK_HOP_SECONDS + math.log2(hosts) * NETWORK_HOP_SECONDS)
+    return (devices - hosts) * LINK_HOP_SECONDS + (hosts - 1) * NETWORK_HOP_SECONDS

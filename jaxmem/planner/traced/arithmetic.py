@@ -2,16 +2,18 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
+from jax.stages import Traced
 
 from jaxmem.runtime.compiling import FIRST_PASS, STAND_IN
 
 _KERNELS = ("pallas_call", "ragged_dot", "dot_product_attention")
-_REPEATS = re.compile(f"rematted_computation|{FIRST_PASS}")
+_RECOMPUTATION = re.compile(f"rematted_computation|{FIRST_PASS}")
 _CUDNN_MATMULS = {"dot_product_attention_fwd_wrapper": 2, "dot_product_attention_bwd_wrapper": 5}
 
 
@@ -19,7 +21,7 @@ class UnknownFlops(ValueError):
     """The trace does not say how much the program computes."""
 
 
-def flops(traced: Any, split: int = 1, *, recomputed: bool = True) -> int:
+def flops(traced: Traced, split: int = 1, *, recomputed: bool = True) -> int:
     """Returns one device's FLOPs in matmuls and convolutions, two for each multiply-add.
 
     Dead code does not count. Of a conditional, the largest branch counts.
@@ -32,76 +34,105 @@ def flops(traced: Any, split: int = 1, *, recomputed: bool = True) -> int:
     Raises:
         UnknownFlops: If a matmul is in a `while_loop`, or the program calls a custom kernel.
     """
-    return _jaxpr(live(traced), split, recomputed)
+    return _jaxpr_flops(live(traced), split, recomputed)
 
 
-def live(traced: Any) -> Any:
+def live(traced: Traced) -> Jaxpr:
     """Returns the jaxpr without its dead code, but with all of its arguments."""
-    jaxpr = _open(traced.jaxpr)
-    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+    jaxpr = opened(traced.jaxpr)
+    pruned, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return pruned
 
 
-def equations(program: Any) -> int:
+def equations(traced: Traced) -> int:
     """Returns the length of a trace, which says how long it takes to make and to compile."""
-    inner = (jaxprs_in_params(equation.params) for equation in _open(_open(program)).eqns)
-    return sum(1 + sum(map(equations, called)) for called in inner)
+    return _length(opened(traced.jaxpr))
 
 
-def _open(jaxpr: Any) -> Any:
+def _length(jaxpr: Jaxpr) -> int:
+    total = len(jaxpr.eqns)
+    for equation in jaxpr.eqns:
+        total += sum(_length(opened(called)) for called in jaxprs_in_params(equation.params))
+    return total
+
+
+def opened(jaxpr: Any) -> Jaxpr:
+    """Returns a jaxpr without its constants. JAX gives some closed over theirs, and some bare."""
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
-def _jaxpr(jaxpr: Any, split: int, recomputed: bool) -> int:
+def _jaxpr_flops(jaxpr: Jaxpr, split: int, recomputed: bool) -> int:
     return sum(
         equation_flops(equation, split, recomputed)
-        for equation in _open(jaxpr).eqns
-        if recomputed or not _REPEATS.search(str(equation.source_info.name_stack))
+        for equation in opened(jaxpr).eqns
+        if recomputed or not _RECOMPUTATION.search(str(equation.source_info.name_stack))
     )
 
 
-def equation_flops(equation: Any, split: int = 1, recomputed: bool = True) -> int:
+def equation_flops(equation: JaxprEqn, split: int = 1, recomputed: bool = True) -> int:
     """Returns what `flops` counts for one equation."""
-    name, params = equation.primitive.name, equation.params
+    name = equation.primitive.name
+    params = equation.params
     if name == "dot_general":
-        (contracted, _), _ = params["dimension_numbers"]
-        depth = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
-        return 2 * equation.outvars[0].aval.size * depth // split
+        return _matmul_flops(equation) // split
     if name == "conv_general_dilated":
-        return _convolution(equation) // split
+        return _convolution_flops(equation) // split
     if params.get("target_name") == STAND_IN:
         return int(dict(params["attributes"])["flops"])
     if name in _CUDNN_MATMULS:
-        q, k = (variable.aval for variable in equation.invars[:2])
-        keys = k.shape[1 + params["layout"]]  # In layout 1, the heads come first.
-        return 2 * _CUDNN_MATMULS[name] * q.size * keys // split
+        return _cudnn_attention_flops(equation) // split
     if name.startswith(_KERNELS):
         raise UnknownFlops(f"{name} is a custom kernel")
     if name == "shard_map":
         manual = params.get("newly_manual_axes") or params["manual_axes"]
         split = max(1, split // math.prod(params["mesh"].shape[axis] for axis in manual))
     if name == "custom_linear_solve":  # Its other functions serve only its derivatives.
-        return _jaxpr(params["jaxprs"].solve, split, recomputed)
-    inner = [_jaxpr(jaxpr, split, recomputed) for jaxpr in jaxprs_in_params(params)]
+        return _jaxpr_flops(params["jaxprs"].solve, split, recomputed)
+    inner = [_jaxpr_flops(jaxpr, split, recomputed) for jaxpr in jaxprs_in_params(params)]
     if name == "while" and any(inner):
         raise UnknownFlops("a matmul is in a loop whose length is not known in advance")
     if name == "cond":
         return max(inner)
-    return sum(inner) * (params["length"] if name == "scan" else 1)
+    if name == "scan":
+        return sum(inner) * params["length"]
+    return sum(inner)
 
 
-def _convolution(equation: Any) -> int:
+def _shapes(variables: Sequence[Any]) -> list[tuple[int, ...]]:
+    return [variable.aval.shape for variable in variables]
+
+
+def _matmul_flops(equation: JaxprEqn) -> int:
+    left, _ = _shapes(equation.invars)
+    [output] = _shapes(equation.outvars)
+    (contracted, _), _ = equation.params["dimension_numbers"]
+    depth = math.prod(left[axis] for axis in contracted)
+    return 2 * math.prod(output) * depth
+
+
+def _cudnn_attention_flops(equation: JaxprEqn) -> int:
+    queries, keys = _shapes(equation.invars[:2])
+    heads_come_first = equation.params["layout"] == 1
+    key_count = keys[2] if heads_come_first else keys[1]
+    return 2 * _CUDNN_MATMULS[equation.primitive.name] * math.prod(queries) * key_count
+
+
+def _convolution_flops(equation: JaxprEqn) -> int:
     """Leaves out products with padding and dilation, so each gradient costs what the layer does."""
     params = equation.params
+    shapes = _shapes([*equation.invars, *equation.outvars])
     image, kernel, output = (
-        [variable.aval.shape[axis] for axis in order]  # Batch or outputs, features, then space.
-        for variable, order in zip(
-            (*equation.invars, *equation.outvars), params["dimension_numbers"], strict=True
-        )
+        [shape[axis] for axis in order]
+        for shape, order in zip(shapes, params["dimension_numbers"], strict=True)
     )
-    products = output[0] * output[1] * kernel[1]
+    _, _, *image_sides = image
+    _, features_in, *kernel_sides = kernel
+    examples, features_out, *output_sides = output
+    products = examples * features_out * features_in
     for axis, (before, _) in enumerate(params["padding"]):
-        starts = np.arange(output[2 + axis]) * params["window_strides"][axis] - before
-        taps = np.arange(kernel[2 + axis]) * params["rhs_dilation"][axis]
+        starts = np.arange(output_sides[axis]) * params["window_strides"][axis] - before
+        taps = np.arange(kernel_sides[axis]) * params["rhs_dilation"][axis]
         pixel, between = np.divmod(starts[:, None] + taps, params["lhs_dilation"][axis])
-        products *= int(np.sum((between == 0) & (pixel >= 0) & (pixel < image[2 + axis])))
+        on_a_pixel = (between == 0) & (pixel >= 0) & (pixel < image_sides[axis])
+        products *= int(np.count_nonzero(on_a_pixel))
     return 2 * products

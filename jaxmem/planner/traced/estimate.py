@@ -1,6 +1,5 @@
 """A step's memory and time without compiling it: rough, but good for comparing its variants."""
 
-import collections
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -9,13 +8,13 @@ import jax
 from jaxmem import trees
 from jaxmem.planner.breakdown import device_bytes, resident_parts
 from jaxmem.planner.cards import Card
-from jaxmem.planner.costs import add_waiting
 from jaxmem.planner.row import Row
 from jaxmem.planner.timing import rates, schedule
 from jaxmem.planner.traced.arithmetic import equations
 from jaxmem.planner.traced.sketch import Sketch
 from jaxmem.step.builder import Step
 from jaxmem.step.chunks import ON_DEVICE, Chunks
+from jaxmem.step.programs import Program
 
 
 class Estimate(NamedTuple):
@@ -45,34 +44,36 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of(cls, step: Step, card: Card) -> "Estimate":
-        programs, devices, parts = step.programs().values(), step.mesh.size, resident_parts(step)
-        temporaries, seconds = 0.0, 0.0
+        """Traces the step's programs, and adds up their sketches."""
+        programs = step.programs().values()
+        temporaries = seconds = 0.0
         for program in programs:
             sizes = [device_bytes(x) for x in jax.tree.leaves(program.arguments)]
             donated = len(jax.tree.leaves(program.arguments[0]))
-            sketch = Sketch.of(program.traced, sizes, donated, card.platform, devices)
-            busy = sum(n * rates.kernel_seconds(card, *x) for x, n in sketch.kernels.items())
-            busy += sum(
-                count * rates.collective_seconds(card, kind, size, devices)
-                for (kind, size), count in sketch.collectives.items()
-            )
-            offloading = rates.transfer_seconds(card, sketch.transferred)
-            call = collections.defaultdict(float, matmuls=busy, host_transfer=offloading)
-            add_waiting(call, step, program, card)
-            seconds += program.calls * schedule.seconds(call)
+            sketch = Sketch.of(program.traced, sizes, donated, card.platform, step.mesh.size)
+            seconds += program.calls * _call_seconds(sketch, step, program, card)
             temporaries = max(temporaries, device_bytes(program.carried) + sketch.temporaries)
-        params, moments = trees.flatten(step.state.variables.params), parts["optimizer_state"]
-        chunks = Chunks(step.optimizer, params, step.state.optimizer, offloaded=True).abstract
+        parts = resident_parts(step)
         return cls(
-            *(sum(parts.values()), parts["input_batches"], parts["weights"], temporaries, seconds),
-            sum(equations(x.traced) for x in programs),
-            moments,
-            sum(sorted(map(device_bytes, chunks.values()))[-ON_DEVICE:]),
-            rates.transfer_seconds(card, 2 * moments),
+            resident=sum(parts.values()),
+            batches=parts["input_batches"],
+            gradients=parts["weights"],
+            temporaries=temporaries,
+            seconds=seconds,
+            equations=sum(equations(program.traced) for program in programs),
+            moments=parts["optimizer_state"],
+            chunks=_largest_chunks(step),
+            moments_seconds=rates.transfer_seconds(card, 2 * parts["optimizer_state"]),
         )
 
     def offloading(self, parts: Collection[str], passes: int, prefetch: int) -> "Estimate":
-        """Returns that of the same step with its inputs or its optimizer on the host, if asked."""
+        """Returns the estimate of the same step with "inputs" or "optimizer" on the host.
+
+        Args:
+            parts: What is offloaded. Any other part is ignored.
+            passes: The micro-batches in a step.
+            prefetch: The config's `prefetch_to_device`.
+        """
         if "inputs" not in parts and "optimizer" not in parts:
             return self
         batches = self.batches // (passes if "inputs" in parts else 1 + prefetch)
@@ -92,8 +93,32 @@ class Estimate(NamedTuple):
         return self.resident + round(self.temporaries)
 
     def corrected(self, other: "Estimate", compiled: Row) -> "Estimate":
-        """Takes this estimate to be off by the same factors as `other` turned out to be."""
+        """Returns this estimate, scaled by the factors that turn `other` into its compiled row."""
         assert compiled.peak_bytes is not None
         memory = max(compiled.peak_bytes - other.resident, 1) / max(other.temporaries, 1)
         time = compiled.step_seconds / other.seconds if compiled.step_seconds else 1
         return self._replace(temporaries=self.temporaries * memory, seconds=self.seconds * time)
+
+
+def _call_seconds(sketch: Sketch, step: Step, program: Program, card: Card) -> float:
+    """Returns the time of one call, if no kernel overlaps with a collective."""
+    computing = sum(
+        count * rates.kernel_seconds(card, kernel.moved, kernel.flops, kernel.dtype)
+        for kernel, count in sketch.kernels.items()
+    )
+    sending = sum(
+        count * rates.collective_seconds(card, kind, size, step.mesh.size)
+        for (kind, size), count in sketch.collectives.items()
+    )
+    offloading = rates.transfer_seconds(card, sketch.transferred)
+    call = schedule.new_tally(matmuls=computing + sending, host_transfer=offloading)
+    schedule.add_waiting(call, step, program, card)
+    return schedule.seconds(call)
+
+
+def _largest_chunks(step: Step) -> int:
+    """Returns the most of an offloaded optimizer's state that would be on a device at once."""
+    params = trees.flatten(step.state.variables.params)
+    chunks = Chunks(step.optimizer, params, step.state.optimizer, offloaded=True).abstract
+    sizes = sorted(device_bytes(chunk) for chunk in chunks.values())
+    return sum(sizes[-ON_DEVICE:])

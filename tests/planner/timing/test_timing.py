@@ -83,7 +83,7 @@ def test_a_fusion_reads_only_its_slice_and_writes_only_its_update(kind):
   ROOT %new = {X} dynamic-update-slice(%b, %row, %i, %i)
 }}"""
     found = module(f"%z = {X} parameter(1)", f"%y = {kind}(%x, %z), calls=%f", before=fused)
-    assert kernel(found, found.entry, "y").moved == 2 * 10 * 1000 * 2
+    assert kernel(found.entry, "y").moved == 2 * 10 * 1000 * 2
 
 
 def test_a_fusion_converts_only_what_it_slices():
@@ -93,7 +93,7 @@ def test_a_fusion_converts_only_what_it_slices():
   ROOT %rows = f32[10,1000]{{1,0}} slice(%wide), slice={{[0:10], [0:1000]}}
 }}"""
     found = module("%y = f32[10,1000]{1,0} fusion(%x), calls=%f", before=fused)
-    assert kernel(found, found.entry, "y").moved == 10 * 1000 * (2 + 4)
+    assert kernel(found.entry, "y").moved == 10 * 1000 * (2 + 4)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_convolution_and_each_of_its_gradients(target, operands, result):
         f"%y = ({shapes[result]}, u8[0]) custom-call({operands}), window={{size=3x3 stride=2x2}}, "
         f'dim_labels=b01f_o01i->b01f, custom_call_target="__cudnn$conv{target}"',
     )
-    assert kernel(found, found.entry, "y").flops == 2 * (2 * 8 * 8 * 16) * (3 * 3 * 4)
+    assert kernel(found.entry, "y").flops == 2 * (2 * 8 * 8 * 16) * (3 * 3 * 4)
 
 
 def test_a_loop_costs_its_body_at_each_turn():
