@@ -20,6 +20,7 @@ from PIL import Image
 from support import ROOT, make_mesh
 
 from jaxmem.data import parse_pp
+from jaxmem.data.source import as_source
 from jaxmem.errors import UserError
 from jaxmem.evaluators import Feed, Model
 from jaxmem.evaluators.registry import build_evaluator, check_evaluator
@@ -63,7 +64,7 @@ def evaluate(kind, mesh, function=embed, **options):
     if kind == "zeroshot":
         options.setdefault("class_names", WORDS)
     module = zeroshot if kind == "zeroshot" else retrieval
-    with mock.patch.object(module, "open_source", return_value=SOURCE):
+    with mock.patch.object(module, "open_source", return_value=as_source(SOURCE)):
         evaluator = build_evaluator("toy", {"type": kind, **OPTIONS, **options}, CONFIG, mesh)
     return evaluator(Model(predict, step=0, workdir=None))
 
