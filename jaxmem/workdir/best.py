@@ -19,7 +19,7 @@ _SIGNS = {
     **dict.fromkeys(("f1", "auc", "map", "dice", "psnr", "ssim"), 1),
 }
 _SHIPPED = {
-    r"(.*/)?loss/(task|output|feature)|(.*/)?negative_logit|(.*/)?mask/overflows": -1,
+    r"(.*/)?loss/(denoising|output|feature)|(.*/)?negative_logit|(.*/)?mask/overflows": -1,
     r".*\dshot-seed-\d+|(.*/)?positive_logit|(.*/)?feature_spread|(.*/)?score": 1,
 }
 """The names that do not end in one of those words."""

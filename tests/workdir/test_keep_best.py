@@ -72,7 +72,7 @@ def test_the_best_stays_when_values_cannot_be_compared(tmp_path, change):
     assert {3, 8} <= set(steps(tmp_path))
 
 
-LOWER = """training_loss val/loss accuracy/loss loss/output val/loss/feature val/loss/task
+LOWER = """training_loss val/loss accuracy/loss loss/output val/loss/feature val/loss/denoising
 z/distill/x_task_error negative_logit val/mask/overflows val/error_rate val/fid_score
 min:accuracy"""
 HIGHER = """accuracy loss/accuracy val/prec@1 z/0shot/loss_accuracy z/retr/x_txt2img_recall@10
