@@ -65,6 +65,7 @@ def compiled(facts: dict[str, Any], folder: Path) -> Run:
         print(f"Compiling {facts['name']} ...", file=sys.stderr, flush=True)
         step = Step(load_config(facts["config"], overrides), target.devices())
         program, _ = compile_traced(step.single.trace(), step.mesh, long=True)
+        assert program is not None
         path.write_text(json.dumps([program.as_text(), device_bytes(step.batches.whole)]))
     text, batch_bytes = json.loads(path.read_text())
     return Run(facts, target.card, hlo.Module(text), batch_bytes)

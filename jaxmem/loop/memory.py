@@ -59,8 +59,13 @@ def compile_if_it_fits(step: Step, force: bool) -> CompiledStep:
         raise DoesNotFit(f"{_why_too_large(row)}. --force tries it all the same.", row)
     _predict_time(step, programs, row)
 
-    run = step.runner({name: program.compiled for name, program in built.items()})
-    metrics = programs[-1].compiled.out_info[1]  # After the state.
+    compiled = {}
+    for name, program in built.items():
+        assert program.compiled is not None  # `_judged_row` raises on a refusal.
+        compiled[name] = program.compiled
+    run = step.runner(compiled)
+    *_, last = compiled.values()
+    metrics = last.out_info[1]  # After the state.
     return CompiledStep(run, [name for name in metrics if name != AGAIN], row)
 
 
