@@ -119,20 +119,20 @@ class Diffusion:
 
     def init(self, key: jax.Array) -> trees.Tree:
         """Returns random float32 parameters of `teacher`, `text` and `vae`."""
-        text_key, teacher_key, encoder_key, decoder_key = jax.random.split(key, 4)
+        keys = jax.random.split(key, 4)
         latent = jnp.zeros((1, *self.latent_shape))
         tokens = jnp.zeros((1, self._tokens), int)
-        text, text_variables = self.text.init_with_output(text_key, tokens)
+        text, text_variables = self.text.init_with_output(keys[0], tokens)
 
         def start(module: nn.Module, key: jax.Array, *inputs: jax.Array) -> trees.Tree:
             return init_at_once(module, key, *inputs, variance=1 / 3, out_first=True)["params"]
 
-        teacher = start(self.teacher, teacher_key, latent, jnp.zeros(1, int), text)
+        teacher = start(self.teacher, keys[1], latent, jnp.zeros(1, int), text)
         params = {"text": text_variables["params"], "teacher": teacher}
         if self.has_vae:
             params["vae"] = {
-                "encoder": start(self.encoder, encoder_key, jnp.zeros((1, *self.resolution, 3))),
-                "decoder": start(self.decoder, decoder_key, latent),
+                "encoder": start(self.encoder, keys[2], jnp.zeros((1, *self.resolution, 3))),
+                "decoder": start(self.decoder, keys[3], latent),
             }
         return params
 

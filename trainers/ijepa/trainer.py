@@ -87,13 +87,13 @@ def build(config: ConfigDict) -> Trainer:
             "encoder_positions": jnp.asarray(sincos_positions(grid, encoder_spec.width)),
             "predictor_positions": jnp.asarray(sincos_positions(grid, predictor_spec.width)),
         }
-        encoder_key, predictor_key = jax.random.split(key)
+        keys = jax.random.split(key)
         image = one["image"].astype(jnp.float32)
         z, encoder_variables = encoder.init_with_output(
-            encoder_key, image, frozen["encoder_positions"], one["context"]
+            keys[0], image, frozen["encoder_positions"], one["context"]
         )
         predictor_variables = predictor.init(
-            predictor_key, z, frozen["predictor_positions"], one["context"], one["targets"]
+            keys[1], z, frozen["predictor_positions"], one["context"], one["targets"]
         )
         params = {
             "encoder": encoder_variables["params"],
