@@ -128,7 +128,7 @@ def test_splits_are_not_merged(tmp_path):
     ):
         write(tmp_path / name / "a.png", LABELS)
     with pytest.raises(UserError, match="splits training, validation"):
-        MaskFolderSource(str(tmp_path / "images"), str(tmp_path / "annotations"))
+        MaskFolderSource(str(tmp_path / "images"), str(tmp_path / "annotations"), ignore_marks=True)
 
 
 def test_folders_without_a_pair_are_refused(tmp_path):
