@@ -71,5 +71,7 @@ def _telling_line(table: IO[bytes]) -> bytes:
 
 
 def _recognise(data: bytes) -> str:
+    if data.startswith(codecs.BOM_UTF8):  # chardet overrules that mark for one stray byte.
+        return "utf-8-sig"
     found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_RECOGNISED)["encoding"]
     return "utf-8" if found in (None, "ascii") else found
