@@ -1,18 +1,18 @@
 """A folder of images, with captions beside them or classes as subfolders."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmem.data.splits import Request
 from jaxmem.data import splits
 from jaxmem.data.folders import leftovers
 from jaxmem.data.folders.listing import Listing, some, stem
 from jaxmem.data.folders.sidecars import Sidecars
 from jaxmem.data.shards import counts
 from jaxmem.data.source import NO_CAPTION, NO_MARKS, BadRecord, Example, Source, evenly, hashes
+from jaxmem.data.splits import Request
 from jaxmem.data.storage import files
 
 SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}

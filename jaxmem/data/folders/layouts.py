@@ -4,21 +4,18 @@ import collections
 import contextlib
 import logging
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from jaxmem.data.splits import Request
-from jaxmem.data.views import marks
 from jaxmem.data import splits
-from jaxmem.data.folders import table_search
-from jaxmem.data.folders import leftovers, split_lists
-from jaxmem.data.folders import mask_folder
+from jaxmem.data.folders import leftovers, mask_folder, split_lists, table_search
 from jaxmem.data.folders.folder import CLASS_CAPTION, SPLIT_NAMES, FolderSource
 from jaxmem.data.folders.listing import Listing, is_parquet, outside_of, some
 from jaxmem.data.shards.tars import ShardSource
 from jaxmem.data.source import NO_CAPTION, Source
+from jaxmem.data.splits import Request
 from jaxmem.data.storage import files
 from jaxmem.data.tables import table
+from jaxmem.data.views import marks
 from jaxmem.errors import UserError
 
 _METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
@@ -175,7 +172,9 @@ def _open_masks(listing: Listing, pair: tuple[str, str], data: Request) -> Sourc
     if len(folders) < 2:
         return mask_folder.MaskFolderSource(images, masks, data.ignore_marks)
     chosen = splits.one(folders, data, images)
-    source = mask_folder.MaskFolderSource(f"{images}/{chosen}", f"{masks}/{chosen}", data.ignore_marks)
+    source = mask_folder.MaskFolderSource(
+        f"{images}/{chosen}", f"{masks}/{chosen}", data.ignore_marks
+    )
     return marks.chosen_as(source, data.split)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmem.data.folders.folder import SPLIT_NAMES
 from jaxmem.data.folders.listing import Listing, outside_of, spread, stem
-from jaxmem.data.pixels.images import SUFFIXES, usual_mask_indices
+from jaxmem.data.pixels.images import usual_mask_indices
 from jaxmem.data.pixels.masks import MaskFile
 from jaxmem.data.source import BadRecord, Example, Source, attempt, hashes
 from jaxmem.data.storage import files

@@ -2,12 +2,11 @@
 
 import json
 import posixpath
-from collections.abc import Mapping
 from typing import Any
 
-from jaxmem.data.splits import Request
 from jaxmem.data.folders.listing import Listing, some, spread, stem
 from jaxmem.data.source import NO_CAPTION, BadRecord, attempt
+from jaxmem.data.splits import Request
 from jaxmem.data.storage import files
 from jaxmem.data.storage.text import Decoder
 from jaxmem.data.tables import columns
@@ -77,7 +76,9 @@ class Sidecars:
             return
         sample = spread(texts, _PROBES if files.is_remote(self._path) else _COUNTED)
         contents = ((name, attempt(self._text, name)) for name in sample)
-        longer = [name for name, text in contents if isinstance(text, str) and text.splitlines()[1:]]
+        longer = [
+            name for name, text in contents if isinstance(text, str) and text.splitlines()[1:]
+        ]
         if longer:
             listing.notes.append(
                 f"{len(longer):,} of {len(sample):,} caption files "

@@ -6,17 +6,16 @@ import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from jaxmem.data.splits import Request
 from jaxmem.data import splits
 from jaxmem.data.folders import leftovers
 from jaxmem.data.folders.listing import Listing, outside_of, some, stem
+from jaxmem.data.splits import Request
 from jaxmem.data.storage import files
 from jaxmem.data.tables import annotations, table
-from jaxmem.data.tables.table import TableSource
 from jaxmem.data.tables.file import TableFile
+from jaxmem.data.tables.table import TableSource
 from jaxmem.errors import UserError
 
 _LABELS = re.compile(r"\b(label|class)", re.IGNORECASE)
@@ -110,7 +109,9 @@ def _source(
     return source
 
 
-def _split_folder_of_each(source: TableSource, listing: Listing, folders: Sequence[str]) -> list[str]:
+def _split_folder_of_each(
+    source: TableSource, listing: Listing, folders: Sequence[str]
+) -> list[str]:
     """Returns which of the `folders` has each row's image, or "" if none does."""
     roots = {folder: _plain(f"{listing.path}/{folder}") + "/" for folder in folders}
     return [

@@ -5,15 +5,15 @@ import json
 import logging
 import posixpath
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tqdm
 
-from jaxmem.data.splits import Request
 from jaxmem.data.order import lanes_for
+from jaxmem.data.splits import Request
 from jaxmem.data.storage import files
 from jaxmem.data.storage.files import File
 from jaxmem.errors import UserError
@@ -99,7 +99,10 @@ def of_shards(
     _log.warning(
         "%d of the shards from %s on come with no count, so the %d examples of an epoch are "
         "an estimate. input.data.num_examples gives the number, or with %r has it counted.",
-        len(shards) - len(stated), shards[0].path, sum(guess), EXACT,
+        len(shards) - len(stated),
+        shards[0].path,
+        sum(guess),
+        EXACT,
     )
     if data.estimate_counts:
         return Counts(guess, _USUAL_SIZE)
@@ -123,7 +126,9 @@ def _relative_sizes(shards: Sequence[File]) -> np.ndarray:
     return sizes
 
 
-def _estimated(shards: Sequence[File], stated: dict[int, int], count: Callable[[int], int]) -> list[int]:
+def _estimated(
+    shards: Sequence[File], stated: dict[int, int], count: Callable[[int], int]
+) -> list[int]:
     """Fills in the counts that are not `stated` from the sizes. If none is, it counts one shard."""
     sizes = _relative_sizes(shards)
     middle = _middle(shards)
@@ -156,7 +161,9 @@ def _with_total(
         "count first. So one epoch leaves out some examples and repeats others, which later "
         "epochs make up for. A sizes.json beside the shards, or input.data.num_examples=%s, "
         "gives each example once in every epoch.",
-        shards[0].path, total, EXACT,
+        shards[0].path,
+        total,
+        EXACT,
     )
     return Counts(guess, 0)
 

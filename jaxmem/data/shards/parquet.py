@@ -7,7 +7,7 @@ Arrow's own format, where any row can be taken from a memory map.
 import contextlib
 import functools
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -15,17 +15,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from jaxmem.data.splits import Request
-from jaxmem.data.views import marks
-from jaxmem.data import order
-from jaxmem.data import splits
+from jaxmem.data import order, splits
 from jaxmem.data.shards import counts, parquet_columns
 from jaxmem.data.shards.parquet_columns import Fields
 from jaxmem.data.shards.sharded import Reader, Sharded
 from jaxmem.data.source import NO_MARKS, BadRecord, Example, hashes
+from jaxmem.data.splits import Request
 from jaxmem.data.storage.files import File
 from jaxmem.data.storage.index_cache import Index, index_of
 from jaxmem.data.tables import columns, rows
+from jaxmem.data.views import marks
 from jaxmem.errors import UserError
 
 _ROWS_AT_ONCE = 256
@@ -44,7 +43,9 @@ class ParquetSource(Sharded):
             self._fields = Fields.of(first.schema_arrow, data, paths[0])
             chosen, _, names = self._fields
             label = chosen.label
-            has_lists = bool(label) and parquet_columns.is_list(first.schema_arrow.field(label).type)
+            has_lists = bool(label) and parquet_columns.is_list(
+                first.schema_arrow.field(label).type
+            )
             self._marked = not data.ignore_marks and _marks_in(first).size > 0
         if self._marked:
             data = data._replace(num_examples=counts.EXACT)
@@ -134,7 +135,9 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
         with file.open() as stream:
             yield pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
     except (pa.ArrowException, OSError) as error:
-        if isinstance(error, OSError) and error.errno:  # It is the disk's fault, and not the file's.
+        if (
+            isinstance(error, OSError) and error.errno
+        ):  # It is the disk's fault, and not the file's.
             raise
         raise UserError(
             f"{file.path} is not a whole Parquet file ({error}). Copy it again."

@@ -3,13 +3,12 @@
 import contextlib
 import json
 import re
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from jaxmem.data.splits import Request
 from jaxmem.data.source import NO_CAPTION
+from jaxmem.data.splits import Request
 from jaxmem.data.tables import columns
 from jaxmem.errors import UserError
 

@@ -4,12 +4,12 @@ import logging
 import os
 import posixpath
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxmem.data.splits import Request
 from jaxmem.data import splits
 from jaxmem.data.shards.parquet import ParquetSource
+from jaxmem.data.splits import Request
 from jaxmem.errors import UserError
 
 _NUMBERED = re.compile(r"(?P<split>.+?)-\d+-of-\d+")
@@ -51,7 +51,9 @@ def open_files(paths: Sequence[str], data: Request, *, typed: bool) -> ParquetSo
     if unexpected:
         logging.getLogger(__name__).warning(
             "%d files, such as %s, are not read, as they are not of the split %r.",
-            len(unexpected), unexpected[0], split,
+            len(unexpected),
+            unexpected[0],
+            split,
         )
     source = ParquetSource(chosen, data, [path for path in others if kind(places[path].split)])
     source.split = split

@@ -4,13 +4,12 @@ import abc
 import collections
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
-from jaxmem.data.splits import Request
 from jaxmem.data.order import Blocks, CountedWhenReached
 from jaxmem.data.shards import counts
 from jaxmem.data.source import BadRecord, Example, Source, attempt
+from jaxmem.data.splits import Request
 from jaxmem.data.storage import files
 from jaxmem.data.storage.files import File
 from jaxmem.data.storage.spool import Convert, Spool
@@ -139,7 +138,9 @@ class Sharded(Source):
                 "%s has %d examples, where %d were expected. Such a shard gives the expected "
                 "number in each epoch, and all its examples come in turn. With "
                 "input.data.num_examples=exact, each example comes once in every epoch.",
-                self._files[shard].path, found, expected,
+                self._files[shard].path,
+                found,
+                expected,
             )
         for later in range(shard, shard + len(self._files)):
             holder = later % len(self._files)

@@ -12,7 +12,6 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from jaxmem.data.views import checksums
 from jaxmem.data import splits
 from jaxmem.data.pixels import images
 from jaxmem.data.source import MAX_RECORD_BYTES, NO_CAPTION
@@ -20,6 +19,7 @@ from jaxmem.data.storage import files
 from jaxmem.data.storage.files import File
 from jaxmem.data.storage.index_cache import Index
 from jaxmem.data.tables import columns
+from jaxmem.data.views import checksums
 from jaxmem.errors import UserError
 
 FAULTS = ("", "repeated name", "truncated member", "truncated shard")

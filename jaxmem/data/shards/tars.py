@@ -3,22 +3,21 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, Any
+from collections.abc import Iterator, Sequence
+from typing import IO
 
 import numpy as np
 
-from jaxmem.data.splits import Request
-from jaxmem.data.views import marks
 from jaxmem.data import splits
-from jaxmem.data.shards import counts
-from jaxmem.data.shards import tar_index
+from jaxmem.data.shards import counts, tar_index
 from jaxmem.data.shards.sharded import Reader, Sharded
 from jaxmem.data.source import NO_MARKS, BadRecord, Example, hashes
+from jaxmem.data.splits import Request
 from jaxmem.data.storage import files, index_cache
 from jaxmem.data.storage.index_cache import Index
 from jaxmem.data.storage.text import Decoder
 from jaxmem.data.tables import columns
+from jaxmem.data.views import marks
 
 
 class ShardSource(Sharded):
@@ -84,9 +83,7 @@ class ShardSource(Sharded):
         if field and field not in example:
             raise BadRecord("missing caption")
         if key:
-            example["caption"] = columns.caption_of(
-                tar_index.json_fields(example[field]).get(key)
-            )
+            example["caption"] = columns.caption_of(tar_index.json_fields(example[field]).get(key))
         elif field:
             text = self._decoder.text(example.pop(field))
             example["caption"] = columns.caption_of(text.splitlines() if self._lines else text)

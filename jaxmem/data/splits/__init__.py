@@ -11,8 +11,15 @@ hash of each image. What those mean is settled here, for every kind of source al
 """
 
 from jaxmem.data.splits.cells import column_marks, split_columns
-from jaxmem.data.splits.choosing import NoSuchSplit, asked_for, choose, choose_files, choose_rows, is_for_training, one
-from jaxmem.data.splits.request import Data, Request, for_evaluator, with_defaults
+from jaxmem.data.splits.choosing import (
+    NoSuchSplit,
+    asked_for,
+    choose,
+    choose_files,
+    choose_rows,
+    is_for_training,
+    one,
+)
 from jaxmem.data.splits.heldout import is_divided, is_held_out, with_copies_together
 from jaxmem.data.splits.leaks import leak
 from jaxmem.data.splits.names import (
@@ -28,6 +35,7 @@ from jaxmem.data.splits.names import (
     path_marks,
     without_title,
 )
+from jaxmem.data.splits.request import Data, Request, for_evaluator, with_defaults
 
 __all__ = [
     "ALL",

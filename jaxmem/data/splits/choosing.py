@@ -1,14 +1,13 @@
 """Which files, folders and rows `data.split` takes."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxmem.data.splits.names import ALL, is_test, kind, mark, matching, path_marks
 from jaxmem.data.splits.request import Request
-from jaxmem.config.defaults import DATA_KEYS, default_values
-from jaxmem.data.splits.names import ALL, HELDOUT, is_test, kind, mark, matching, path_marks
 from jaxmem.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -108,7 +107,10 @@ def choose_files(
         _log.warning(
             "Left out %d files or folders in %s that are marked as validation or test data, such "
             "as %s. data.split=%s reads them.",
-            len(tests), where, min(tests), mark(marks[min(tests)]),
+            len(tests),
+            where,
+            min(tests),
+            mark(marks[min(tests)]),
         )
     return Files([name for name in names if name not in tests], are_split=False)
 
@@ -128,7 +130,8 @@ def choose_rows(marks: np.ndarray, data: Request, where: str) -> np.ndarray:
         if len(wanted) > 1 and not any(map(mark, names)):
             _log.warning(
                 "%s has the splits %s, and all are read. data.split chooses one of them.",
-                where, ", ".join(names[:20]),
+                where,
+                ", ".join(names[:20]),
             )
     wanted = wanted or choose(names, data, where)
     takes_unmarked = is_training or data.named

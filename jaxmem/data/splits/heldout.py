@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 
-from jaxmem.data.splits.request import Request
 from jaxmem.data.splits.names import HELDOUT, mark
+from jaxmem.data.splits.request import Request
 
 _FILLER_NAMES = 4
 _FILLER_SHARE = 0.05
@@ -64,6 +64,7 @@ def with_copies_together(
         logging.getLogger(__name__).warning(
             "%d of the %d examples show one and the same image. That is too many to put on one "
             "side of data.holdout, so it is both trained on and held out.",
-            len(indices), len(hashes),
+            len(indices),
+            len(hashes),
         )
     return held

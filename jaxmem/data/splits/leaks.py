@@ -3,18 +3,15 @@
 import fnmatch
 import glob
 import itertools
-import math
 import os
 import re
-from typing import NamedTuple
 
 import braceexpand
 
-from jaxmem.data.splits.request import Request
 from jaxmem.data.splits import slices
-from jaxmem.data.splits.request import Data, for_evaluator
 from jaxmem.data.splits.heldout import is_divided
 from jaxmem.data.splits.names import ALL, HELDOUT, is_test_folder, kind, mark
+from jaxmem.data.splits.request import Data, Request, for_evaluator
 
 _HOLDOUT_KEYS = ("image_key", "ignore_marks", "simple_holdout", "plain_folder")
 """Beside the share and the split, what decides which images of a path are held out."""
@@ -100,8 +97,7 @@ def _file_leak(train: Request, scored: Request) -> str | None:
         is_test = kind(scored.split) in ("validation", "test")
         if is_test and _took_everything(train, scored):
             return (
-                f"The run trained on all of {train.path}, with its split "
-                f"{scored.split!r}. {remedy}"
+                f"The run trained on all of {train.path}, with its split {scored.split!r}. {remedy}"
             )
         return None
     for pattern, other in itertools.product(own, others):

@@ -65,6 +65,10 @@ def for_evaluator(train_data: Data, eval_data: Data) -> dict[str, Any]:
     if eval_data.get("name") or eval_data.get("path"):
         return dict(eval_data)
     train = with_defaults(train_data)
-    if train["holdout"] and not train["simple_holdout"] and train["split"] not in ("train", HELDOUT):
+    if (
+        train["holdout"]
+        and not train["simple_holdout"]
+        and train["split"] not in ("train", HELDOUT)
+    ):
         return {**train_data, "holdout_from": train["split"], **eval_data}
     return {**train_data, **eval_data}

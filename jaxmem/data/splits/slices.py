@@ -77,5 +77,3 @@ def _slices(split: str) -> list[_Slice]:
         units = frozenset("%" if end.endswith("%") else "" for end in (start, stop) if end)
         slices.append(_Slice(name, place(start or "0"), place(stop) if stop else math.inf, units))
     return slices
-
-

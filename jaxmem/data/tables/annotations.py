@@ -5,14 +5,12 @@ import logging
 import os
 import posixpath
 import re
-from collections.abc import Mapping
-from typing import Any
 
-from jaxmem.data.splits import Request
 from jaxmem.data import splits
+from jaxmem.data.splits import Request
 from jaxmem.data.storage import files
-from jaxmem.data.tables.table import TableSource
 from jaxmem.data.tables.file import TableFile
+from jaxmem.data.tables.table import TableSource
 from jaxmem.errors import UserError
 
 _HOLDS_NO_IMAGES = re.compile(r"annot|caption|karpathy|label|split|json|meta", re.IGNORECASE)

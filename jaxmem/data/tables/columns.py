@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxmem.data.source import NO_CAPTION, BadRecord
 from jaxmem.errors import UserError

@@ -3,23 +3,22 @@
 import concurrent.futures
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jaxmem.data.splits import Request
-from jaxmem.data.views import marks
 from jaxmem.data import splits
 from jaxmem.data.order import Blocks
 from jaxmem.data.source import NO_MARKS, BadRecord, Example, Source, attempt, evenly
+from jaxmem.data.splits import Request
 from jaxmem.data.storage import files
 from jaxmem.data.storage.files import File
 from jaxmem.data.storage.index_cache import Index, index_of
 from jaxmem.data.storage.text import Decoder
 from jaxmem.data.tables import rows
-from jaxmem.data.tables.index import Format, all_names, column
 from jaxmem.data.tables.file import TableFile
+from jaxmem.data.tables.index import Format, all_names, column
+from jaxmem.data.views import marks
 from jaxmem.errors import UserError
 
 _DOWNLOADS = 16
@@ -59,7 +58,9 @@ class TableSource(Source):
         self._numbering = Blocks([len(table) for table in tables])
         self._kept: np.ndarray | None = None
         first = tables[0].path
-        decoder = Decoder(f"the tables from {first} on" if len(tables) > 1 else first, data.encoding)
+        decoder = Decoder(
+            f"the tables from {first} on" if len(tables) > 1 else first, data.encoding
+        )
         for table in tables:
             decoder.announce(table.encoding)
         named = (name for table in tables for name in (table.path, *table.first_images))
@@ -118,7 +119,9 @@ class TableSource(Source):
         return self._of_kept(found)
 
     def folder_marks(self) -> np.ndarray:
-        found = marks.joined([_folder_marks_of(table) for table in self.tables], self._numbering.sizes)
+        found = marks.joined(
+            [_folder_marks_of(table) for table in self.tables], self._numbering.sizes
+        )
         return self._of_kept(found)
 
     def keep(self, wanted: Iterable[bool]) -> None:
@@ -165,9 +168,7 @@ def _marks_of(table: TableFile) -> np.ndarray:
 
 
 def _index_marks(file: File, form: Format, path: str) -> Index:
-    names = [
-        name for name in all_names(file, form, path) if name not in form.columns
-    ]
+    names = [name for name in all_names(file, form, path) if name not in form.columns]
     cells = {name: column(file, form, name, path) for name in names}
     return {"marks": splits.column_marks(cells)}
 

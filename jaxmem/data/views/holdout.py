@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxmem.data.views import checksums
 from jaxmem.data import splits
-from jaxmem.data.views.mixture import Mixture
 from jaxmem.data.source import Source, hash_of
+from jaxmem.data.views import checksums
+from jaxmem.data.views.mixture import Mixture
 from jaxmem.data.views.subset import Subset
 
 
