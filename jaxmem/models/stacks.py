@@ -88,7 +88,7 @@ def run_stack(
         return y.reshape(rows.shape), None
 
     checkpointed = compute.checkpoint(layer, gathers=gathers, in_loop=not unrolled)
-    stack = owner.get_variable("params", name)
+    stack: Any = owner.get_variable("params", name)
     rows = x.reshape(-1, x.shape[-1])  # In the shape that matmuls give and take, it needs no copy.
     first_trained = Trained.first_in(stack)
     if first_trained:

@@ -184,7 +184,7 @@ class Diffusion:
     ) -> jax.Array:
         """Returns latents by DDIM. `texts` has the empty caption's rows, then the prompts'."""
 
-        def guided(x: jax.Array, timestep: jax.Array) -> jax.Array:
+        def guided(x: jax.Array, timestep: int | jax.Array) -> jax.Array:
             both, _ = denoise(jnp.concatenate([x, x]), jnp.full(2 * len(x), timestep), texts)
             free, prompted = jnp.split(both.astype(jnp.float32), 2)
             return free + guidance * (prompted - free)

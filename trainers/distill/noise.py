@@ -31,7 +31,7 @@ class Schedule:
 
     def ddim(
         self,
-        predict: Callable[[jax.Array, jax.Array], jax.Array],
+        predict: Callable[[jax.Array, int | jax.Array], jax.Array],
         noise: jax.Array,
         count: jax.Array | int,
         clip: bool,
@@ -46,7 +46,7 @@ class Schedule:
         """
         stride = self.steps // count
 
-        def step(done: jax.Array, x: jax.Array) -> jax.Array:
+        def step(done: int | jax.Array, x: jax.Array) -> jax.Array:
             timestep = (count - 1 - done) * stride + 1
             signal, spread = self.levels(timestep)
             guess = predict(x, timestep)

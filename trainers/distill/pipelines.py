@@ -146,7 +146,7 @@ def load(model: ConfigDict, variables: Variables, init: object) -> Variables:
 
     The student starts from the teacher's weights, unless `init` is `dict(teacher=, student=)`.
     """
-    parts = init if isinstance(init, Mapping) else {"teacher": init}
+    parts: Mapping[str, Any] = init if isinstance(init, Mapping) else {"teacher": init}
     has_roles = set(parts) in ({"teacher"}, {"teacher", "student"})
     if not has_roles or not all(isinstance(x, str) and kind(x) != "npz" for x in parts.values()):
         raise UserError(
