@@ -90,7 +90,7 @@ def test_an_image_that_is_stored_under_another_name():
 def test_the_step_with_microbatches_matches_the_dense_reference(kind):
     step = make_step(IGNORE | {"loss.kind": kind, "memory.microbatch": 2}, devices=4)
     [batch], variables = batches(step, PAIRS), random_variables(step)
-    actual = jax.jit(step.gradients)(variables, step.batches.put(batch), controls(step))
+    actual = jax.jit(step.single.gradients)(variables, step.batches.put(batch), controls(step))
 
     @jax.jit
     def towers(params):

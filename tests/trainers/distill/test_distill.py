@@ -83,7 +83,7 @@ def test_memory_settings_and_devices_change_nothing():
         overrides = {"memory": memory, "model.student": "tiny", "model.vae": vae}
         step = Step(tiny_distill(overrides), jax.devices()[:devices])
         variables = jax.tree.map(lambda x: 0.5 * x, random_variables(step))
-        out = jax.jit(step.gradients)(variables, random_batch(step), controls(step))
+        out = jax.jit(step.single.gradients)(variables, random_batch(step), controls(step))
         return out.params, out.metrics
 
     lean = dict(microbatch=2, remat="full", attention="blockwise", sharding="fsdp")

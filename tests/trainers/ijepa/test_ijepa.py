@@ -99,7 +99,7 @@ def unpadded():
 )
 def test_padding_and_memory_settings_change_nothing(memory, devices):
     step = make_step({"memory": memory}, devices)
-    out = jax.jit(step.gradients)(random_variables(step), batch_of(step), controls(step))
+    out = jax.jit(step.single.gradients)(random_variables(step), batch_of(step), controls(step))
     loss, gradients, spread = unpadded()
     assert relative_error(out.metrics["training_loss"], loss) < 1e-5
     assert_trees_close(out.params, gradients, 1e-5)

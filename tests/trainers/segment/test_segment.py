@@ -29,7 +29,7 @@ from jaxmem.trainer import Context
 @functools.cache
 def compiled(devices=1, norm="sync", **memory):
     step = Step(tiny_segment({"model.norm": norm, "memory": memory}), jax.devices()[:devices])
-    return step, jax.jit(step.gradients)
+    return step, jax.jit(step.single.gradients)
 
 
 def gradients(*args, ignore_all=False, **memory):
