@@ -52,7 +52,7 @@ def write_data(folder):
 @pytest.mark.parametrize(
     ("method", "repeats_command"), [*((x, True) for x in METHODS), ("contrastive", False)]
 )
-def test_it_resumes_to_the_same_losses(method, repeats_command, tmp_path, monkeypatch):
+def test_it_resumes_to_the_same_losses(method, repeats_command, tmp_path, monkeypatch, caplog):
     write_data(tmp_path)
     monkeypatch.chdir(tmp_path)
     folder = shutil.copytree(WORKDIRS / method, tmp_path / "run")
@@ -61,6 +61,7 @@ def test_it_resumes_to_the_same_losses(method, repeats_command, tmp_path, monkey
     (folder / "metrics.jsonl").write_text("".join(lines[:2]))
 
     assert train.main([*command, "--workdir=run", "--fake_devices=1"]) == 0
+    assert "another order" not in caplog.text
     resumed, released = read_metrics(folder)[2:], read_metrics(WORKDIRS / method)[2:]
     assert [line["step"] for line in resumed] == [3, 4]
     for found, expected in zip(resumed, released, strict=True):

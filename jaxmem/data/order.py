@@ -93,7 +93,7 @@ class Lanes:
         return slot + (steps * self._batch if steps > 1 else self._reach)
 
     def _slots(self, start: int, stop: int, first_row: int, end_row: int) -> int:
-        """Counts the slots in `range(start, stop)` whose rows are in `range(first_row, end_row)`."""
+        """Counts the slots in `range(start, stop)` with a row in `range(first_row, end_row)`."""
 
         def below(slot: int) -> int:
             batches, row = divmod(slot, self._batch)

@@ -47,7 +47,7 @@ class Best:
     Attributes:
         sign: 1 if higher is better, and -1 if lower is.
         is_guess: Whether nothing says which. A new run is then refused. For a stored one higher is
-            better, as it was in the first release.
+            better, as it was in earlier releases.
     """
 
     def __init__(self, keep_best: str) -> None:

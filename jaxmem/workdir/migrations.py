@@ -1,6 +1,7 @@
 """All that knows how an earlier release stored a run. Nothing here reads or writes a file."""
 
 import copy
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -79,7 +80,7 @@ def with_own_keys(stored: dict[str, Any]) -> dict[str, Any]:
 def keep_best_as_applied(keep_best: str, origin_token: str) -> str:
     """Returns the `keep_best` that says which checkpoint a stored run has really kept.
 
-    The first release, which wrote no token, kept the highest value whatever the metric's name.
+    Releases that wrote no token kept the highest value, whatever the metric's name.
     """
     if origin_token or not keep_best or keep_best.startswith(("min:", "max:")):
         return keep_best
@@ -104,9 +105,10 @@ def with_stored_settings(stored_data: Mapping[str, Any], config: ConfigDict) -> 
     return override(config, changes)
 
 
-def warn_of_first_order(origin_token: str) -> None:
-    """Warns if a run is of the first release, which wrote no token. Its resume writes one."""
-    if not origin_token:
+def warn_of_first_order(config_json: str) -> None:
+    """Warns if a config.json reads data as the first release did. A resume then replaces it."""
+    data = json.loads(config_json)["input"]["data"]
+    if data.get("edition", 1) == 1 and "ignore_marks" not in data:
         logging.getLogger(__name__).warning(
             "This run began with the first release of jaxmem, so its remaining examples may come "
             "in another order than they would have."

@@ -32,7 +32,7 @@ def with_stored_data_settings(workdir: epath.Path, config: ConfigDict, step: int
             return config
         stored_data = runs.stored_data(workdir, step)
         if not step:  # It is going to train.
-            migrations.warn_of_first_order(runs.read_origin(workdir).token)
+            migrations.warn_of_first_order((workdir / "config.json").read_text())
     return migrations.with_stored_settings(stored_data, config)
 
 

@@ -155,7 +155,7 @@ def stored_config(workdir: epath.Path, step: int | None = None) -> dict[str, Any
 
 
 def read_origin(workdir: epath.Path, step: int | None = None) -> Origin:
-    """Returns the origin of `stored_config`. It is empty in a workdir of the first release."""
+    """Returns the origin of `stored_config`. It is empty if an earlier release wrote that."""
     file = _file(workdir, ORIGIN, step)
     if file.name not in names_in(file.parent):
         return Origin()

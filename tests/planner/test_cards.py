@@ -124,7 +124,7 @@ def test_a_file_is_planned_beside_other_cards_and_anew_when_it_changes(tmp_path,
     own, t4 = planned(tmp_path, *flags)["rows"]
     assert (own["target"], own["capacity_bytes"], own["fits"]) == (str(path), 2 * GIB, True)
     assert "no bfloat16 units" in " ".join(t4["notes"])
-    assert "bfloat16" not in " ".join(own["notes"])
+    assert "no bfloat16 units" not in " ".join(own["notes"])
     table = capsys.readouterr().out.split("\n\n")[0]
     assert f"{path}:2" in table
     assert "t4:2" in table

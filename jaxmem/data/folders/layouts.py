@@ -121,7 +121,7 @@ def _open_split(listing: Listing, folders: list[str], data: Request) -> Source:
 
 
 def _inside(folder: str, data: Request) -> Request:
-    """Returns the request that reads the whole of a split's folder, whatever its files are called."""
+    """Returns the request that reads all of a split's folder, whatever its files are called."""
     return data._replace(split="train", named=splits.is_test(folder))
 
 
