@@ -100,7 +100,7 @@ def test_a_gpus_unrolled_layers_give_the_plain_steps_result(remat):
     step = step_with(dict(remat=remat), 1)
     step.tracer.chip = Chip("gpu", (9, 0))
     inputs = step.state.variables, step.batches.whole, controls(step)
-    assert "unroll=2" in str(jax.make_jaxpr(step.gradients)(*inputs))
+    assert "unroll=2" in str(jax.make_jaxpr(step.single.gradients)(*inputs))
     for got, wanted in zip(outcome(step), outcome(plain_step("sigmoid")), strict=True):
         assert_trees_close(got, wanted, 1e-4)
 

@@ -56,7 +56,7 @@ def gradients(step, variables):
     batch = random_batch(step)
     if extend := step.trainer.extend_batch:
         batch |= extend(0, 0, np.arange(step.config.input.batch_size))
-    return jax.device_get(jax.jit(step.gradients)(variables, batch, controls(step)).params)
+    return jax.device_get(jax.jit(step.single.gradients)(variables, batch, controls(step)).params)
 
 
 def summed(params):

@@ -38,9 +38,9 @@ def make_step(config, devices):
 def raw_gradients(step, batch, index=0):
     if step.config.spmd == "pmap":
         batch = {name: x.reshape(step.mesh.size, -1, *x.shape[1:]) for name, x in batch.items()}
-        function = jax.pmap(step.gradients, AXIS, in_axes=(None, 0, None), out_axes=None)
+        function = jax.pmap(step.single.gradients, AXIS, in_axes=(None, 0, None), out_axes=None)
     else:
-        function = jax.jit(step.gradients)
+        function = jax.jit(step.single.gradients)
     return jax.device_get(function(random_variables(step), batch, controls(step, index)))
 
 
