@@ -1,7 +1,7 @@
 """A trainer and its config in one file: a residual ConvNet that names handwritten digits.
 
     python -m jaxmem.train --config examples/convnet_trainer.py
-    python -m jaxmem.plan --config examples/convnet_trainer.py --vary memory.remat=none,full
+    python -m jaxmem.plan --config examples/convnet_trainer.py --vary memory.microbatch=0,16
 
 The file says what the model and the loss are. The engine adds the data, the optimizer,
 micro-batches, sharding, offloading, checkpoints and plans.

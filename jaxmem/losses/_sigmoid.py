@@ -106,6 +106,7 @@ def _forward(
     gradient = Total(x.shape[1:], dtype=x.dtype)
     totals = (Total(), Total(), gradient, *(_common.stat_totals(ids) if with_stats else ()))
     (loss, db, dx, *stats), dy = sweep(visit, (x,), (y,), totals, gradient, ids, partition)
+    # `dx` and `dy` still lack the factor t, so this is the sum of g times the cosines.
     dt = jnp.sum(dx * x)
     gradients = (t * dx).astype(x.dtype), (t * dy).astype(y.dtype), dt, db.sum()
     return (loss.sum(), tuple(stats)), gradients

@@ -139,7 +139,7 @@ def sweep(
         return lax.fori_loop(0, column_tiles.count, strip, (by_row, by_column))
 
     def block(*args: Any) -> tuple[Arrays, jax.Array]:
-        """Is `tiled`, with the side of a tile chosen."""
+        """Calls `tiled` with the side of a tile that was asked for or suits the platform."""
         if partition.tile or n * devices <= _CPU_TILE:
             return tiled(partition.tile or _CPU_TILE, *args)
         # Chosen when the program is lowered, so that a plan gets its target's tile.

@@ -5,13 +5,17 @@ With N = Wn, a temperature t and a bias b, all four forms compute
 
     L = −1/N · Σᵢ Σⱼ log σ(sᵢⱼ · (t · xᵢ·yⱼ + b)),    where sᵢⱼ = +1 if i = j, and −1 otherwise.
 
-They differ in how texts reach a device, and in what it must keep until the backward pass:
+S is a matrix of these signs, and ℓ(x, y) is the double sum, with its minus, over one n × n block.
+The forms differ in how texts reach a device, and in what it must keep until the backward pass:
 
     form            texts arrive by      kept on each device
     dense_loss      one all_gather       n × N logits and N texts      grows with W
     ppermute_loss   W − 1 ppermutes      W blocks of both              grows with W
     psum_loss       W psums              W blocks of both              grows with W
     fused_loss      W ppermutes          two n × d gradients           flat
+
+In a config, the first three are `loss.backward=autodiff` with `loss.collective` as `all_gather`,
+`ppermute` and `psum`, and the last is the default. `_sweep.py` fuses the other two collectives too.
 
 Call them inside `shard_map` or `pmap`, with float32 embeddings of length 1, and with a
 temperature and a bias that all devices share.
@@ -67,7 +71,7 @@ def psum_loss(x: Embeddings, y: Embeddings, t: Scalar, b: Scalar, axis_name: str
 
         L = mean over devices of  1/n · Σₖ ℓ(x, yₖ),    yₖ = psum(y if I am device k, else 0)
 
-    The collective is another than in `ppermute_loss`, and autodiff keeps the same W blocks.
+    The collective differs from that of `ppermute_loss`, but autodiff keeps the same W blocks.
     """
     loss = jnp.float32(0)
     for owner in range(lax.axis_size(axis_name)):
@@ -93,7 +97,10 @@ def fused_loss(x: Embeddings, y: Embeddings, t: Scalar, b: Scalar, axis_name: st
 
 
 def _ring(x: Embeddings, y: Embeddings, t: Scalar, b: Scalar, axis_name: str) -> tuple[Scalar, Any]:
-    """Returns the summed loss of this device's images, and the gradients of x, y, t and b."""
+    """Returns the summed loss of this device's images, and the gradients of x, y, t and b.
+
+    It is the forward pass of `_ring_loss`, so the gradients are all that the backward pass gets.
+    """
 
     def hop(index: jax.Array, carry: Any) -> Any:
         block, loss, (dx, dy, dt, db) = carry
