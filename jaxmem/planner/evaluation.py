@@ -8,7 +8,7 @@ import jax
 from jax.stages import Traced
 
 from jaxmem import trees
-from jaxmem.config.load import plain
+from jaxmem.config.values import plain
 from jaxmem.data import parse_pp
 from jaxmem.errors import UserError
 from jaxmem.evaluators.passes import LossPass, Pass

@@ -15,7 +15,8 @@ from jax.stages import Compiled, Traced
 from ml_collections import ConfigDict
 
 from jaxmem import trees
-from jaxmem.config.load import override, plain
+from jaxmem.config.load import override
+from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.planner import costs
 from jaxmem.planner.breakdown import Built, step_row

@@ -17,7 +17,8 @@ from jaxmem import trees
 from jaxmem.config import levers
 from jaxmem.config.defaults import ENGINE_KEYS, trainer_levers
 from jaxmem.config.keys import Choice, Lever, Situation
-from jaxmem.config.load import override, plain
+from jaxmem.config.load import override
+from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins
 from jaxmem.step import batches, settings

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from jaxmem import trees
 from jaxmem.config import levers
 from jaxmem.config.defaults import engine_value
-from jaxmem.config.load import plain
+from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.step import ema, loss_scale
 from jaxmem.step.chunks import HOST, Chunks

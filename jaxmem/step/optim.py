@@ -13,8 +13,7 @@ from ml_collections import ConfigDict
 
 from jaxmem.config.durations import Timescale
 from jaxmem.config.keys import Number
-from jaxmem.config.load import plain
-from jaxmem.config.values import checked
+from jaxmem.config.values import checked, plain
 from jaxmem.errors import UserError
 from jaxmem.step import schedules, transforms
 from jaxmem.step.rules import first_matches

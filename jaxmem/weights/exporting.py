@@ -8,7 +8,7 @@ from pathlib import Path
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxmem.config.load import plain
+from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins
 from jaxmem.step import lora

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from jaxmem import trees
 from jaxmem.config import durations
 from jaxmem.config.defaults import ENGINE_KEYS, has_own_lora
-from jaxmem.config.load import plain
+from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins
 from jaxmem.runtime.hub import Repo

@@ -8,7 +8,8 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxmem.config.load import override, plain
+from jaxmem.config.load import override
+from jaxmem.config.values import plain
 from jaxmem.data.splits import Data, for_evaluator, leak
 from jaxmem.errors import UserError
 from jaxmem.workdir import runs

@@ -10,7 +10,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxmem.config.defaults import OWN_KEYS
-from jaxmem.config.load import override, plain
+from jaxmem.config.load import override
+from jaxmem.config.values import plain
 from jaxmem.data.splits import with_defaults
 from jaxmem.workdir.anchoring import anchored, is_same_source
 

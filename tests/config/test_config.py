@@ -7,8 +7,9 @@ from support import DIGITS
 from jaxmem.config import load_config, parse_arg, ported
 from jaxmem.config.defaults import schema
 from jaxmem.config.durations import Timescale
-from jaxmem.config.load import override, plain
+from jaxmem.config.load import override
 from jaxmem.config.rescale import rescale
+from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.models import Compute
 

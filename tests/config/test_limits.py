@@ -13,7 +13,8 @@ from support import DIGITS, TOY, tiny_config, tiny_distill, tiny_ijepa, tiny_seg
 
 from jaxmem import model_keys, plan
 from jaxmem.config import limits, load_config
-from jaxmem.config.load import override, plain
+from jaxmem.config.load import override
+from jaxmem.config.values import plain
 from jaxmem.data import open_source, paths, pp
 from jaxmem.errors import UserError
 from jaxmem.evaluators.registry import check_evaluator

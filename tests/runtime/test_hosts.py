@@ -21,7 +21,8 @@ from support import (
 )
 
 from jaxmem.config import load_config
-from jaxmem.config.load import override, plain
+from jaxmem.config.load import override
+from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.loop import training
 from jaxmem.runtime import cli, hosts

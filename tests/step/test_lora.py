@@ -26,7 +26,7 @@ from weights_support import make_step, save_run
 import jaxmem
 from jaxmem import trees
 from jaxmem.config import load_config
-from jaxmem.config.load import plain
+from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.loop.offline import evaluate
 from jaxmem.planner.cards import load as load_card

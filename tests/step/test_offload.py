@@ -71,8 +71,8 @@ def outcome(method, devices, spmd="shard_map", **memory):
     ids=str,
 )
 def test_two_steps_equal_the_plain_ones(method, devices, memory, monkeypatch):
-    monkeypatch.setattr(chunks, "_FEWEST_WEIGHTS", 5000)  # So that the plain group is cut too.
-    monkeypatch.setattr(chunks, "_PLAIN_CHUNKS", 2)
+    monkeypatch.setattr(chunks, "_FEWEST_WEIGHTS", 5000)  # So that the unstacked group is cut too.
+    monkeypatch.setattr(chunks, "_UNSTACKED_CHUNKS", 2)
     for got, expected in zip(outcome(method, devices, **memory), outcome(method, 1), strict=True):
         assert_trees_close(got, expected, 1e-4)
 

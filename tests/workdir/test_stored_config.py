@@ -15,7 +15,8 @@ from support import ROOT, TOY, flags, read_metrics
 import jaxmem.eval
 import jaxmem.train
 from jaxmem.config import load_config
-from jaxmem.config.load import override, plain
+from jaxmem.config.load import override
+from jaxmem.config.values import plain
 from jaxmem.data import open_source
 from jaxmem.errors import UserError
 from jaxmem.loop import training

@@ -15,7 +15,8 @@ from ml_collections import ConfigDict
 from jaxmem import trees
 from jaxmem.config.defaults import trainer_levers
 from jaxmem.config.keys import Situation
-from jaxmem.config.load import override, plain
+from jaxmem.config.load import override
+from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.row import Row

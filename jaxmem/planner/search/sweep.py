@@ -7,8 +7,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxmem.config.load import override, plain
-from jaxmem.config.values import split_commas
+from jaxmem.config.load import override
+from jaxmem.config.values import plain, split_commas
 from jaxmem.errors import UserError
 from jaxmem.planner import targets
 from jaxmem.planner.planning import batch_unit, with_device_batch

@@ -10,7 +10,7 @@ from jaxmem.trainers.contrastive.class_names import by_label
 from PIL import Image
 from support import make_mesh, tiny_config
 
-from jaxmem.config.load import plain
+from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.evaluators import Model
 from jaxmem.evaluators.registry import build_evaluator

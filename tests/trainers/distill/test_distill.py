@@ -19,7 +19,7 @@ from weights_support import save_run
 
 from jaxmem import trees
 from jaxmem.config import load_config
-from jaxmem.config.load import plain
+from jaxmem.config.values import plain
 from jaxmem.data import pp
 from jaxmem.errors import UserError
 from jaxmem.evaluators import Model
