@@ -25,6 +25,7 @@ from jaxmem.losses import sigmoid_loss
 BATCH, MICROBATCH, STEPS = 256, 16, 300
 AXIS = "data"
 Pair = tuple[jax.Array, jax.Array]
+Params = Any  # An `nnx.State`, which JAX treats as a tree of arrays.
 
 
 class TwoTowers(nnx.Module):
@@ -52,16 +53,16 @@ def _normalized(z: jax.Array) -> jax.Array:
     return z * lax.rsqrt(jnp.sum(z * z, axis=1, keepdims=True) + 1e-12)
 
 
-def gradients(graph: Any, params: nnx.State, batch: Pair) -> tuple[jax.Array, nnx.State]:
+def gradients(graph: Any, params: Params, batch: Pair) -> tuple[jax.Array, Params]:
     """Returns the global batch's loss and gradients, from one device's part of the batch.
 
     With dropout, give each example a key of its own, and use the same keys in steps 1 and 3.
     """
 
-    def embed(params: nnx.State, microbatch: Pair) -> Pair:
+    def embed(params: Params, microbatch: Pair) -> Pair:
         return nnx.merge(graph, params).embed(microbatch)
 
-    def loss(params: nnx.State, embeddings: Pair) -> jax.Array:
+    def loss(params: Params, embeddings: Pair) -> jax.Array:
         return nnx.merge(graph, params).loss(embeddings, axis_name=AXIS)
 
     # 1. Embed one micro-batch at a time, and keep no activations.
@@ -72,7 +73,7 @@ def gradients(graph: Any, params: nnx.State, batch: Pair) -> tuple[jax.Array, nn
     value, (total, cotangents) = jax.value_and_grad(loss, (0, 1))(params, _join(embeddings))
 
     # 3. Embed each micro-batch again, and carry its embeddings' gradient back to the weights.
-    def add_microbatch(total: nnx.State, inputs: tuple[Pair, Pair]) -> tuple[nnx.State, None]:
+    def add_microbatch(total: Params, inputs: tuple[Pair, Pair]) -> tuple[Params, None]:
         microbatch, cotangent = inputs
         _, pull_back = jax.vjp(lambda params: embed(params, microbatch), params)
         (share,) = pull_back(cotangent)
@@ -90,7 +91,7 @@ def _join(pair: Pair) -> Any:
     return jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), pair)
 
 
-def largest_error(found: nnx.State, expected: nnx.State) -> float:
+def largest_error(found: Params, expected: Params) -> float:
     errors = jax.tree.map(lambda a, b: np.abs(a - b).max() / np.abs(b).max(), found, expected)
     return float(max(jax.tree.leaves(errors)))
 
@@ -116,7 +117,7 @@ def main() -> None:
         digits = rng.choice(pixels, BATCH, replace=False)
         return digits[:, :32], digits[:, 32:]
 
-    def plain_loss(params: nnx.State, batch: Pair) -> jax.Array:
+    def plain_loss(params: Params, batch: Pair) -> jax.Array:
         model = nnx.merge(graph, params)
         return model.loss(model.embed(batch), backward="autodiff")
 
@@ -129,7 +130,7 @@ def main() -> None:
     optimizer = optax.adam(3e-3)
 
     @jax.jit
-    def step(params: nnx.State, moments: Any, batch: Pair) -> tuple[nnx.State, Any, jax.Array]:
+    def step(params: Params, moments: Any, batch: Pair) -> tuple[Params, Any, jax.Array]:
         loss, grads = sharded_gradients(params, batch)
         updates, moments = optimizer.update(grads, moments)
         return optax.apply_updates(params, updates), moments, loss

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxmem import trees
 from jaxmem.data.loader.batching import describe, load_batch
 from jaxmem.data.loader.screening import usable_records
 from jaxmem.data.pp import Pipeline
@@ -75,7 +77,7 @@ class Feed:
         return self._shard(complete(self._load(places), places))
 
     def embed(self, model: Model, fn_name: str) -> np.ndarray:
-        """Returns the model's output for every example, without padding, on every host."""
+        """Returns the model's output for every row, on every host. Keep the first `count`."""
         parts = []
         local = self._load(self._own_places(0))
         for start in range(0, self.count, self.batch_size):
@@ -84,7 +86,7 @@ class Feed:
             if next_start < self.count:
                 local = self._load(self._own_places(next_start))  # The devices work meanwhile.
             parts.append(to_host(output, self._mesh).copy())  # A view would keep their buffer.
-        return np.concatenate(parts)[: self.count]
+        return np.concatenate(parts)
 
     def collect(self, key: str) -> np.ndarray:
         """Returns a small entry of every example, without padding, on every host."""
@@ -100,6 +102,21 @@ class Feed:
                     fault = describe(self._source, index, example)
                     raise UserError(f"Cannot use {fault}. Repair or remove it.")
                 yield example
+
+    def identities(self, key: str) -> np.ndarray:
+        """Returns for each example the place of the first whose stored entry `key` is the same.
+
+        An example that has no bytes or pixels under `key` is the same as no other.
+        """
+        firsts: dict[bytes | int, int] = {}
+        identities = []
+        for place, example in enumerate(self.examples()):
+            value = trees.flatten(example).get(key)
+            if isinstance(value, np.ndarray):
+                value = value.tobytes()
+            digest = hashlib.sha256(value).digest() if isinstance(value, bytes) else place
+            identities.append(firsts.setdefault(digest, place))
+        return np.array(identities)
 
     def take(self, places: Sequence[int]) -> "Feed":
         """Returns a feed of only the examples at these places, in batches of the same size."""

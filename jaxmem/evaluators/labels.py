@@ -23,7 +23,8 @@ class Labelled(NamedTuple):
 
     def features(self, model: Model) -> np.ndarray:
         """Returns the model's features of each image, on the host."""
-        return self.images.embed(model, "image").astype(np.float32, copy=False)
+        features = self.images.embed(model, "image")[: self.images.count]
+        return features.astype(np.float32, copy=False)
 
 
 def open_labelled(data: Mapping[str, Any], pp: str, config: Mapping[str, Any]) -> Source:

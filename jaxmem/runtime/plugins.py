@@ -130,7 +130,9 @@ def _module_name(file: Path) -> str:
 
 def add_package(name: str, path: list[str]) -> None:
     """Makes a folder's files importable under `name`, without running any."""
-    sys.modules.setdefault(name, ModuleType(name)).__path__ = path
+    package = sys.modules.setdefault(name, ModuleType(name))
+    package.__path__ = path
+    package.__file__ = str(Path(path[0], "__init__.py"))  # TFDS finds a builder's folder by this.
 
 
 def _run(file: Path) -> ModuleType:

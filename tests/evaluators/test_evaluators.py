@@ -165,7 +165,7 @@ def test_a_feed_keeps_no_outputs_on_the_devices():
         live.append(len(jax.live_arrays()))
         return batch["image"]
 
-    np.testing.assert_array_equal(feed.embed(Model(predict, 0, None), "image"), PIXELS)
+    np.testing.assert_array_equal(feed.embed(Model(predict, 0, None), "image")[:13], PIXELS)
     assert len(live) == 7
     assert max(live) == live[1]
 

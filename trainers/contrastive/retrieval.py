@@ -5,7 +5,6 @@ each example is one query too. Images with the same bytes are one image. Caption
 alike are one candidate, which matches every image that has it.
 """
 
-import hashlib
 import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmem import trees
-from jaxmem.data import Example, Pipeline, open_source, parse_pp
+from jaxmem.data import Pipeline, open_source, parse_pp
 from jaxmem.evaluators import Evaluator, Feed, Model, register_evaluator
 
 from .ranking import match_ranks
@@ -61,7 +59,7 @@ def build(name: str, options: TextOptions, config: Mapping[str, Any], mesh: Mesh
     prefix = options.metric_prefix("z/retr/", name)
 
     def evaluate(model: Model) -> dict[str, float]:
-        zimg = images.embed(model, "image")
+        zimg = images.embed(model, "image")[: images.count]
         ztxt = captions.embed(model)
         _, caption_of_pair = pairs.T
         ranks = {
@@ -78,16 +76,11 @@ def build(name: str, options: TextOptions, config: Mapping[str, Any], mesh: Mesh
 
 
 def _pair_up(examples: Feed, image_key: str, tokenize: Pipeline) -> _Pairing:
-    image_numbers: dict[bytes | int, int] = {}
+    images, image_numbers = np.unique(examples.identities(image_key), return_inverse=True)
     caption_numbers: dict[tuple[str, bytes], int] = {}
-    images: list[int] = []
     captions: list[tuple[str, np.ndarray]] = []
     pairs: list[tuple[int, int]] = []
-    for place, example in enumerate(examples.examples()):
-        image = _digest(example, image_key) or place
-        if image not in image_numbers:
-            image_numbers[image] = len(images)
-            images.append(place)
+    for image_number, example in zip(image_numbers, examples.examples(), strict=True):
         if "caption" in example:
             example = {"texts": example["caption"], **example}  # As big_vision's pp_txt calls it.
         for text, tokens in tokenize.each_text(example, "labels"):
@@ -95,13 +88,5 @@ def _pair_up(examples: Feed, image_key: str, tokenize: Pipeline) -> _Pairing:
             if caption not in caption_numbers:
                 caption_numbers[caption] = len(captions)
                 captions.append((text, tokens))
-            pairs.append((image_numbers[image], caption_numbers[caption]))
-    return _Pairing(images, captions, np.array(pairs))
-
-
-def _digest(example: Example, key: str) -> bytes | None:
-    """Returns a hash of the stored image, or None if there is none because an op makes it."""
-    image = trees.flatten(example).get(key)
-    if isinstance(image, np.ndarray):
-        image = image.tobytes()
-    return hashlib.sha256(image).digest() if isinstance(image, bytes) else None
+            pairs.append((image_number, caption_numbers[caption]))
+    return _Pairing(images.tolist(), captions, np.array(pairs))

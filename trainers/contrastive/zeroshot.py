@@ -88,7 +88,8 @@ def build(name: str, options: ZeroShotOptions, config: Mapping[str, Any], mesh: 
     def evaluate(model: Model) -> dict[str, float]:
         means = prompts.embed(model).reshape(len(classes), len(options.templates), -1).mean(axis=1)
         ztxt = means / np.maximum(np.linalg.norm(means, axis=1, keepdims=True), 1e-12)
-        ranks = match_ranks(images.embed(model, "image"), ztxt, matches)
+        zimg = images.embed(model, "image")[: images.count]
+        ranks = match_ranks(zimg, ztxt, matches)
         return {metric: float(np.mean(ranks == 0))}
 
     return evaluate
