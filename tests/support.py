@@ -6,6 +6,7 @@ from pathlib import Path
 import chex
 import jax
 import numpy as np
+import pytest
 from jax.sharding import Mesh
 
 from jaxmem import trees
@@ -33,6 +34,11 @@ TINY = {
     },
 }
 """Overrides that shrink the first run's config."""
+
+
+def only_in_full(*values):
+    """Returns a case of a parametrized test that waits for .ci/full."""
+    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def tiny_config(overrides=None):

@@ -12,6 +12,7 @@ from processes import environment
 from support import (
     ROOT,
     TOY,
+    only_in_full,
     read_metrics,
     tiny_classify,
     tiny_config,
@@ -208,7 +209,7 @@ METHODS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [x if x == "classify" else only_in_full(x) for x in METHODS])
 def test_a_copy_of_a_method_trains_plans_evaluates_and_exports_the_same(method, tmp_path, capsys):
     values = plain(METHODS[method]()) | dict(total_steps=2, fake_devices=1)
     copy = shutil.copytree(ROOT / "trainers" / method, tmp_path / "my-method")

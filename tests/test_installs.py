@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from processes import environment
-from support import ROOT, TINY, flags
+from support import ROOT, TINY, flags, only_in_full
 from weights_support import SQUARE
 
 pytestmark = pytest.mark.slow
@@ -46,9 +46,7 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    ("version", "form"), [pytest.param("3.11", "git", marks=pytest.mark.full), ("3.12", "wheel")]
-)
+@pytest.mark.parametrize(("version", "form"), [only_in_full("3.11", "git"), ("3.12", "wheel")])
 def test_an_installed_copy_trains_plans_and_exports(repository, tmp_path, version, form):
     python = tmp_path / "env" / "bin" / "python"
     run(*UV, "venv", "--python", interpreter(version), tmp_path / "env")

@@ -96,6 +96,8 @@ def silence_orbax() -> None:
     sys.excepthook = excepthook
     sys.unraisablehook = unraisablehook
     logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
+    # When several reads fail at once, asyncio reports each task that Orbax no longer awaits.
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
 
 
 def _is_echo(error: BaseException | None) -> bool:

@@ -81,6 +81,7 @@ def test_a_coupled_loss_sees_batches_in_source_order_and_the_remainder_alone(dev
     assert metrics["val/loss"] == pytest.approx(wanted, rel=1e-4)
 
 
+@pytest.mark.full
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [tiny_ijepa, tiny_distill, tiny_segment])
 def test_masks_noise_and_batch_statistics_do_not_depend_on_the_split(make):

@@ -31,6 +31,7 @@ def test_fused_losses_are_flat_on_cpu():
         assert tenfold[variant][0] <= 10.5 * values[0], variant
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_ignoring_duplicates_keeps_them_flat():
     flags = *LOSS, *FLAT_VARIANTS, "--config.dtype=float32", "--config.loss.duplicates=ignore"
@@ -41,6 +42,7 @@ def test_ignoring_duplicates_keeps_them_flat():
         assert spread(values) <= 0.02, variant
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_autodiff_grows_with_the_devices():
     rows = plan(

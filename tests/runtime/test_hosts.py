@@ -12,6 +12,7 @@ from jax._src import clusters, distributed
 from processes import two_hosts, wait_for
 from support import (
     flags,
+    only_in_full,
     read_metrics,
     tiny_classify,
     tiny_config,
@@ -159,14 +160,7 @@ CASES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case",
-    [
-        "ppermute",
-        "offloaded",
-        *(pytest.param(x, marks=pytest.mark.full) for x in ("psum", "ijepa", "distill", "segment")),
-    ],
-)
+@pytest.mark.parametrize("case", [x if x == "ppermute" else only_in_full(x) for x in CASES])
 def test_two_hosts_give_the_run_of_one_and_one_resumes_it(case, tmp_path):
     config = override(CASES[case](), dict(total_steps=4, ckpt_steps=2, log_training_steps=1))
     (file := tmp_path / "config.py").write_text(f"def get_config():\n    return {plain(config)}\n")

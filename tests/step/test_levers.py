@@ -13,6 +13,7 @@ from support import (
     TOY,
     assert_trees_close,
     controls,
+    only_in_full,
     random_batch,
     random_state,
     random_variables,
@@ -73,13 +74,13 @@ def outcome(step):
     ("memory", "devices", "kind"),
     [
         (EVERYTHING, 4, "sigmoid"),
-        slow(dict(microbatch=1), 4, "sigmoid"),
-        slow(dict(remat="dots"), 4, "sigmoid"),
-        slow(dict(remat="attention"), 4, "sigmoid"),
-        slow(dict(remat="full"), 4, "sigmoid"),
-        slow(dict(attention="blockwise"), 4, "sigmoid"),
-        slow(dict(sharding="optimizer"), 4, "sigmoid"),
-        slow(dict(sharding="fsdp"), 8, "sigmoid"),
+        only_in_full(dict(microbatch=1), 4, "sigmoid"),
+        only_in_full(dict(remat="dots"), 4, "sigmoid"),
+        only_in_full(dict(remat="attention"), 4, "sigmoid"),
+        only_in_full(dict(remat="full"), 4, "sigmoid"),
+        only_in_full(dict(attention="blockwise"), 4, "sigmoid"),
+        only_in_full(dict(sharding="optimizer"), 4, "sigmoid"),
+        only_in_full(dict(sharding="fsdp"), 8, "sigmoid"),
         slow(
             dict(microbatch=4, remat="dots", attention="blockwise", sharding="optimizer"),
             2,
@@ -121,6 +122,7 @@ def plain_adam(lr, steps):
         yield metrics["training_loss"], gradients, moments[0], params
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_adam_at_its_default_epsilon_differs_only_where_the_gradient_is_rounding_noise():
     """Adam's update hides a gradient's scale, and so would clipping. The moments show it."""
@@ -222,6 +224,7 @@ def test_predictions_do_not_depend_on_the_sharding():
     assert_trees_close(embed(EVERYTHING), embed({}), 1e-5)
 
 
+@pytest.mark.full
 @pytest.mark.slow
 @pytest.mark.usefixtures("default_generator")
 def test_what_each_lever_saves():

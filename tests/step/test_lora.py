@@ -145,6 +145,7 @@ def test_layers_above_frozen_ones_get_the_gradients_of_the_whole_model(fields, m
     assert_trees_close(*upper, 1e-4)
 
 
+@pytest.mark.full
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",

@@ -9,6 +9,7 @@ from etils import epath
 from support import (
     TOY,
     assert_trees_close,
+    only_in_full,
     random_variables,
     tiny_classify,
     tiny_config,
@@ -64,9 +65,9 @@ def outcome(method, devices, spmd="shard_map", **memory):
         ("contrastive", 2, dict(offload=ALL, microbatch=2, sharding="fsdp")),
         ("classify", 2, dict(offload="inputs", microbatch=2, spmd="pmap")),
         slow("contrastive", 4, dict(offload="optimizer", sharding="optimizer")),
-        slow("ijepa", 2, dict(offload=ALL, microbatch=2, sharding="optimizer")),
-        slow("distill", 2, dict(offload=ALL, microbatch=2)),
-        slow("segment", 2, dict(offload=ALL)),
+        only_in_full("ijepa", 2, dict(offload=ALL, microbatch=2, sharding="optimizer")),
+        only_in_full("distill", 2, dict(offload=ALL, microbatch=2)),
+        only_in_full("segment", 2, dict(offload=ALL)),
     ],
     ids=str,
 )

@@ -110,6 +110,7 @@ def test_the_extra_is_named_where_it_is_missing(bucket, tmp_path):
     )
 
 
+@pytest.mark.full
 def test_two_hosts_keep_the_best_average(bucket, tmp_path):
     entry = dict(type="loss", data=dict(split="test[:21]"), ema=True, log_steps=1)
     keys = {"evals.val": entry, "ema_decay": 0.5, "keep_best": "max:val/loss", "ckpt_keep_last": 1}

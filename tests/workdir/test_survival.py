@@ -323,6 +323,7 @@ def test_ten_thousand_steps_need_no_more_memory_and_no_more_compiles(tmp_path):
     assert sizes[10_000] - sizes[3000] < 10 * 2**20
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_programs_are_cached_except_for_several_cpu_devices(tmp_path):
     env = {

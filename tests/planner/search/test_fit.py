@@ -287,6 +287,7 @@ def get_config():
 """
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_hosts_that_would_choose_differently_follow_the_first(tmp_path):
     (file := tmp_path / "config.py").write_text(UNEVEN_HOSTS)

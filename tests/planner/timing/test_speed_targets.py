@@ -43,6 +43,7 @@ def overlaps(collective, schedule):
     return bool(re.search(work, schedule))
 
 
+@pytest.mark.full
 def test_fsdp_gathers_a_layer_while_another_runs():
     *loops, _ = [x for x in schedules("fsdp") if "all-gather-start" in x]
     assert len(loops) == 4  # Two towers, forwards and backwards.
@@ -53,6 +54,7 @@ def test_fsdp_gathers_a_layer_while_another_runs():
     assert sum("reduce-scatter" in x for x in loops) == 2
 
 
+@pytest.mark.full
 def test_gradients_are_reduced_while_the_other_towers_backward_pass_runs():
     (whole,) = [x for x in schedules("replicate") if "all-reduce-start" in x]
     assert re.search(r"all-reduce-start(?:(?!all-reduce-done).)* while", whole)

@@ -143,6 +143,7 @@ def test_the_first_run_gets_no_warning(caplog):
     assert not warnings_for(step, first, caplog)
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_a_folder_of_classes(tmp_path, caplog):
     for index in range(16):

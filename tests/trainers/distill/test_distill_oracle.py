@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jaxmem.trainers.distill.diffusion import Diffusion
-from support import assert_trees_close, relative_error
+from support import assert_trees_close, only_in_full, relative_error
 from weights_support import save_run, write_clip_tokenizer
 
 from jaxmem import model_keys
@@ -150,7 +150,7 @@ def test_the_vae_matches(pipeline):
     assert relative_error(to_torch(decoded), theirs.vae.decode(to_torch(latent)).sample) < 1e-4
 
 
-@pytest.mark.parametrize("size", ["base", "small", "tiny"])
+@pytest.mark.parametrize("size", ["base", only_in_full("small"), only_in_full("tiny")])
 def test_the_unets_their_losses_and_the_export_match(pipeline, size, tmp_path):
     import diffusers
     import torch
@@ -260,6 +260,7 @@ def assert_is(theirs, unet, params):
     assert relative_error(to_torch(found), expected.sample) < 1e-4
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("size", ["base", "small", "tiny"])
 def test_a_released_student_goes_on_training_and_its_export_loads_back(pipeline, size, tmp_path):
     theirs = save_student(pipeline, size, tmp_path / "student")
@@ -274,6 +275,7 @@ def test_a_released_student_goes_on_training_and_its_export_loads_back(pipeline,
         assert_trees_close(alone.params, variables.params, 0)
 
 
+@pytest.mark.full
 def test_a_released_student_teaches_a_smaller_one(pipeline, tmp_path):
     theirs = save_student(pipeline, "base", tmp_path)
     step, variables, model = ours(tmp_path, "tiny")

@@ -100,6 +100,7 @@ def drift_from_the_last_bit(norms):
     return max(abs(norms(nudged()) / expected - 1).max() for _ in range(12))
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_runs_part_only_where_rounding_crosses_a_kink(monkeypatch):
     """The last bit parts runs on one device. Without kinks, neither it nor the devices do."""
