@@ -15,7 +15,7 @@ from jaxmem import model_keys, plan
 from jaxmem.config import limits, load_config
 from jaxmem.config.load import override
 from jaxmem.config.values import plain
-from jaxmem.data import open_source, paths, pp
+from jaxmem.data import open_source, patterns, pp
 from jaxmem.errors import UserError
 from jaxmem.evaluators.registry import check_evaluator
 from jaxmem.loop import inputs, memory, training
@@ -54,7 +54,7 @@ def test_braces_that_cannot_be_read(pattern):
     ["{a{0..999},b{0..999},c{0..999}}", "a,b{9..-4..3}{x}{,y}", r"\{1,2\}{c..h..2}{0..3..0}"],
 )
 def test_braces_are_counted_as_they_expand(pattern):
-    assert paths._count(pattern) == len(list(braceexpand.braceexpand(pattern)))
+    assert patterns._count(pattern) == len(list(braceexpand.braceexpand(pattern)))
 
 
 @pytest.mark.parametrize(
