@@ -57,6 +57,7 @@ devices.import_jax()
 import numpy as np, sys
 from jaxmem.data import pp
 from jaxmem.data.loader import batches as loader
+from jaxmem.data.source import as_source
 arguments = dict(seed=0, batch_size=4, start_step=0, pieces=[range(4)], options={"workers": 1})
 try:
     source = as_source([{"x": np.zeros(9)}])
