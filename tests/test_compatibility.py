@@ -11,7 +11,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from support import ROOT, TOY, read_metrics
+from support import ROOT, TOY, only_in_full, read_metrics
 
 import jaxmem
 from jaxmem.config import load_config, plain
@@ -73,7 +73,7 @@ def test_a_trainer_sees_the_levers_as_they_are_set(declared, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [only_in_full(x) if x == "distill" else x for x in METHODS])
 def test_a_released_workdir_resumes_to_the_same_losses(method, tmp_path):
     folder = shutil.copytree(RELEASED / method, tmp_path / "run")
     config = runs.read_config(runs.locate(str(folder)))

@@ -79,6 +79,7 @@ def test_a_run_outlasts_a_kill_a_fault_and_damage(bucket, tmp_path):
         assert sum(log in name for name in bucket.uploads) < 20
 
 
+@pytest.mark.full
 def test_two_hosts_train_and_then_eval_and_export_read_it(bucket, tmp_path):
     keys = {
         "total_steps": 2,

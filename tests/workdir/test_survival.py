@@ -15,7 +15,16 @@ import psutil
 import pytest
 from etils import epath
 from processes import Process, environment, wait_for
-from support import ROOT, TOY, controls, flags, random_batch, random_state, read_metrics
+from support import (
+    ROOT,
+    TOY,
+    controls,
+    flags,
+    only_in_full,
+    random_batch,
+    random_state,
+    read_metrics,
+)
 
 import jaxmem
 from jaxmem.config import load_config
@@ -294,7 +303,9 @@ def test_a_workdir_in_use_is_refused_and_a_signal_saves(tmp_path, number, worker
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("memory", [{}, dict(offload="inputs+optimizer", microbatch=4)], ids=str)
+@pytest.mark.parametrize(
+    "memory", [{}, only_in_full(dict(offload="inputs+optimizer", microbatch=4))], ids=str
+)
 def test_killed_runs_end_as_an_undisturbed_one(memory):
     argv = sys.executable, ROOT / "benchmarks" / "kill_soak.py", TOY, "--kills=2", "--steps=20"
     argv += (f"--set=memory={memory}",)

@@ -201,6 +201,7 @@ def test_the_unets_their_losses_and_the_export_match(pipeline, size, tmp_path):
     assert relative_error(again(*inputs).sample.detach(), guess) < 1e-6
 
 
+@pytest.mark.full
 def test_samples_are_those_of_the_exported_pipeline(pipeline, tmp_path):
     import diffusers
 
