@@ -44,9 +44,12 @@ def test_the_readme_shows_the_real_comparison():
     if jax.__version__ == "0.10.2":
         assert [part for part in shown.split("\n...\n") if part not in done.stdout] == []
     else:  # Another compiler gives other figures, but must lead to the same verdict.
-        verdict = "fused ppermute and fused psum take the least memory"
-        assert verdict in shown
-        assert verdict in done.stdout
+        fused_is_least = r"On h100:32, fused \w+ (takes|and fused \w+ take) the least memory"
+        others_grow = r"memory grows only with autodiff \w+ \([^)]*\) and autodiff \w+ \([^)]*\)\."
+        for text in shown, done.stdout:
+            words = " ".join(text.split())
+            assert re.search(fused_is_least, words)
+            assert re.search(others_grow, words)
 
 
 @pytest.mark.compiler
