@@ -75,4 +75,4 @@ def test_the_accelerator_checks_run_in_their_reduced_form():
     argv = sys.executable, ROOT / "benchmarks" / "accelerator.py", "--reduced"
     done = subprocess.run(argv, capture_output=True, text=True, env=environment())
     assert done.returncode == 0, done.stdout + done.stderr
-    assert (done.stdout.count("allowed"), done.stdout.count("measured")) == (4, 5)
+    assert (done.stdout.count("allowed"), done.stdout.count("ms measured")) == (4, 7)

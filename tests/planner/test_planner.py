@@ -367,10 +367,10 @@ def test_gpu_capacity_follows_the_allocators_share(monkeypatch):
     assert target.capacity(0.5) == pytest.approx(0.5 * 79.25 * GIB, rel=1e-3)
 
 
-def measured_over_compiled(*more):
+def measured_over_compiled(*more, **variables):
     """Runs one of the CPU cases of docs/benchmarks.md."""
     plain = "--config.dtype=float32", "--config.memory.remat=none", "--target=cpu:1", "--measure"
-    (row,) = plan("configs/siglip_b16.py:variant=Ti/16", *plain, *more)
+    (row,) = plan("configs/siglip_b16.py:variant=Ti/16", *plain, *more, environment=variables)
     print(f"planned {row['peak_bytes'] / GIB:.3f} GiB, measured {row['measured_bytes'] / GIB:.3f}")
     assert row["peak_bytes"] > GIB
     assert row["measured_step_seconds"] > 0
