@@ -12,6 +12,7 @@ from jax.stages import Traced
 
 from jaxmem.planner import compilers
 from jaxmem.planner.compiled.footprint import lower
+from jaxmem.planner.timing import calibration
 from jaxmem.runtime.devices import cache_folder
 
 _ENVIRONMENT = ("XLA_", "LIBTPU_INIT_ARGS", "JAX_")
@@ -28,6 +29,7 @@ def fingerprint(traced: Traced) -> str:
 class Cache:
     """JSON files of results, valid while the compilers, their flags and jaxmem's source stay.
 
+    A new calibration also ends their validity, since they hold predicted times.
     The caller must put the `fingerprint` of each program in the key.
     """
 
@@ -37,7 +39,7 @@ class Cache:
 
     def _path(self, key: object) -> Path:
         flags = {name: x for name, x in os.environ.items() if name.startswith(_ENVIRONMENT)}
-        identity = [key, compilers.versions(), flags, self._source]
+        identity = [key, compilers.versions(), flags, self._source, calibration.stored()]
         text = json.dumps(identity, sort_keys=True, default=repr)
         return self._folder / f"{hashlib.sha256(text.encode()).hexdigest()}.json"
 

@@ -14,7 +14,7 @@ from jaxmem.planner.compiled import hlo
 from jaxmem.planner.compiled.footprint import Footprint
 from jaxmem.planner.compiled.traffic import UnknownTraffic, collectives
 from jaxmem.planner.row import Row
-from jaxmem.planner.timing import rates, schedule
+from jaxmem.planner.timing import accuracy, calibration, schedule
 from jaxmem.planner.traced.arithmetic import UnknownFlops, flops
 from jaxmem.runtime.compiling import STAND_IN
 from jaxmem.step.builder import Step
@@ -113,14 +113,17 @@ def _play(modules: _Modules, card: Card, step: Step | None) -> schedule.Tally:
 
 
 def _add_time(row: Row, tally: schedule.Tally, card: Card) -> None:
-    seconds = schedule.seconds(tally)
-    row.time_parts = {part: tally[part] for part in schedule.TIME_PARTS}
+    measured = calibration.load(card.kind)
+    if measured.note:
+        row.notes.append(measured.note)
+    seconds = measured.factor * schedule.seconds(tally)
+    row.time_parts = {part: measured.factor * tally[part] for part in schedule.TIME_PARTS}
     row.step_seconds = seconds
-    row.step_seconds_range = [factor * seconds for factor in rates.RANGE[card.platform]]
+    row.step_seconds_range = accuracy.bounds(seconds, card.platform, measured)
     row.moved_bytes = round(tally["moved"])
     if row.batch_size and seconds:
         row.examples_per_second = row.batch_size / seconds
-    if tally["unsure"] > _NOTABLE * seconds:
+    if tally["unsure"] > _NOTABLE * schedule.seconds(tally):
         row.notes.append("The time is for one turn of a loop whose length depends on the data.")
 
 
