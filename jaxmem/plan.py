@@ -68,6 +68,12 @@ def _parser() -> cli.Parser:
         metavar="PER_DEVICE_HOUR",
         help="also predict what the run costs on the --target before it; one alone serves all",
     )
+    add(
+        "--examples",
+        type=cli.positive,
+        metavar="N",
+        help="the examples of an epoch, for the hours of a run whose data is not here",
+    )
     add("--measure", action="store_true", help="also run a few steps of each row on this machine")
     add("--json", type=_writable, metavar="FILE", help="write the rows as JSON")
     add("--report", type=_writable, metavar="FILE.html", help="write a page with plots")

@@ -50,6 +50,16 @@ def open_for_training(data: Data) -> Source:
     return _open(Request.of(data)._replace(training=True), data)
 
 
+def stated_total(data: Data) -> int:
+    """Returns the sum of `data.num_examples`, or 0 unless that gives a number for every part."""
+    if not data.get("num_examples"):
+        return 0
+    request = Request.of(data)
+    totals = _totals(request._replace(path=request.path or "unset"))
+    numbers = [total for total in totals if isinstance(total, int) and total]
+    return sum(numbers) if len(numbers) == len(totals) else 0
+
+
 def check_data(data: Data) -> None:
     """Checks a config's `data` entry without opening anything. Empty values are unset."""
     if not isinstance(data, Mapping):

@@ -16,6 +16,7 @@ from jaxmem.planner.report import comparison, page, table
 from jaxmem.planner.row import FORMAT, PARTS, Row
 from jaxmem.planner.search import fit, max_batch, sweep
 from jaxmem.planner.targets import Target, parse
+from jaxmem.planner.whole_run import WholeRun
 from jaxmem.runtime import cli, devices
 from jaxmem.step.settings import with_data
 
@@ -40,6 +41,7 @@ def run(
     search = _search_name(args)
     cases = sweep.cases(config, targets, args.vary, args.per_device_batch, search)
     planner = Planner()
+    whole_run = WholeRun(args.examples)
     if not search:
         planner.expect([case.config for case in cases if not case.error], only_loss=bool(args.only))
 
@@ -49,8 +51,7 @@ def run(
         found = _plan_case(planner, case, args)
         for row in found:
             row.settings = case.settings | row.settings
-            if case.target.price is not None and row.run_hours is not None:
-                row.run_cost = case.target.price * row.devices * row.run_hours
+            whole_run.add_to(row, case.config, case.target.price)
             if args.measure and row.peak_bytes and (row.answer or not search):
                 measure.measure(row, args.config, args.overrides, for_measuring)
         if search and not any(row.answer for row in found):

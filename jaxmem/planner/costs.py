@@ -5,9 +5,7 @@ from collections.abc import Sequence
 
 import jax
 from jax.stages import Compiled, Traced
-from ml_collections import ConfigDict
 
-from jaxmem.config.durations import Timescale
 from jaxmem.planner.breakdown import Built
 from jaxmem.planner.cards import Card
 from jaxmem.planner.compiled import hlo
@@ -39,12 +37,8 @@ def add_to(row: Row, traced: Traced, compiled: Compiled | None, card: Card) -> N
 
 
 def add_step(row: Row, built: Sequence[Built], card: Card, step: Step) -> None:
-    """Does the same for a training step, and adds its waits for the host and the run's hours."""
+    """Does the same for a training step, and adds its waits for the host."""
     _add(row, built, card, step)
-    if row.step_seconds:
-        steps = _total_steps(step.config)
-        if steps:
-            row.run_hours = steps * row.step_seconds / 3600
 
 
 def _add(row: Row, built: Sequence[Built], card: Card, step: Step | None) -> None:
@@ -125,13 +119,6 @@ def _add_time(row: Row, tally: schedule.Tally, card: Card) -> None:
         row.examples_per_second = row.batch_size / seconds
     if tally["unsure"] > _NOTABLE * schedule.seconds(tally):
         row.notes.append("The time is for one turn of a loop whose length depends on the data.")
-
-
-def _total_steps(config: ConfigDict) -> int:
-    """Returns the run's length, or 0 if that is in epochs, since a plan does not open the data."""
-    if config.get("total_epochs") or config.get("total_percent"):
-        return 0
-    return Timescale(config.input.batch_size, 0).steps(config, "total")
 
 
 def _is_split(compiled: Compiled | None) -> bool:

@@ -35,7 +35,7 @@ class Row:
     """A plan for one target and one choice of settings. Sizes are per device, and None if unknown.
 
     Figures are compiled, except that those whose names begin with `measured` are measured, and
-    those from `step_seconds` to `runners_up` are predicted. `docs/planning.md` has the fields.
+    times, costs and `decode_cores` are predicted. `docs/planning.md` has the fields.
     """
 
     target: str
@@ -70,6 +70,11 @@ class Row:
     runners_up: list[dict[str, Any]] | None = None
     eval_bytes: int | None = None
     eval_name: str | None = None
+    run_hours_range: list[float] | None = None
+    run_cost_range: list[float] | None = None
+    run_steps: int | None = None
+    epoch_examples: int | None = None
+    decode_cores: int | None = None
 
     @property
     def platform(self) -> str:

@@ -33,6 +33,7 @@ from jaxmem.loop import memory, training
 from jaxmem.planner import Row, compilers, plan_function, planning, target_mesh, targets
 from jaxmem.planner.compiled.footprint import _refusal
 from jaxmem.planner.planning import Planner
+from jaxmem.planner.row import PARTS
 from jaxmem.planner.search import max_batch, sweep
 from jaxmem.planner.targets import Target
 
@@ -217,8 +218,9 @@ def test_asking_again_compiles_nothing_until_the_program_changes(tmp_path, monke
     ],
 )
 def test_a_price_belongs_to_the_target_before_it(given, prices, tmp_path, monkeypatch):
-    monkeypatch.setattr(Planner, "everything", lambda *_: Row("cpu", 3, run_hours=10))
-    rows = rows_of(tmp_path, TOY, *given.split())
+    figures = dict(parts=dict.fromkeys(PARTS, 1), step_seconds=3600, step_seconds_range=[1, 9000])
+    monkeypatch.setattr(Planner, "everything", lambda *_: Row("cpu", 3, 3, **figures))
+    rows = rows_of(tmp_path, TOY, "--config.total_steps=10", *given.split())
     assert [row["run_cost"] for row in rows] == [price and 30 * price for price in prices]
 
 

@@ -146,8 +146,6 @@ def runners_up(answer: Row) -> str:
 def remarks(rows: Sequence[Row]) -> list[str]:
     """Returns what a reader must know of these rows: how they were made, and what went wrong."""
     lines = ["Sizes are per device, or per host. They are compiled, unless called measured."]
-    if any(row.parts and row.batch_size and row.step_seconds and not row.run_hours for row in rows):
-        lines.append("For hours and cost, give the run's length as total_steps or total_examples.")
     if any(row.parts for row in rows):
         lines.append(
             "* Derived from the compiler's totals; 'fixed' and 'per example' are estimated. "

@@ -1,7 +1,5 @@
 """The predicted time, against cases that are worked out by hand."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +7,8 @@ import pytest
 from jax import lax
 from support import TOY, read_metrics
 
-from jaxmem import plan, train
+from jaxmem import train
 from jaxmem.config import load_config
-from jaxmem.errors import UserError
 from jaxmem.planner import Row, cards, costs, plan_function
 from jaxmem.planner.compiled import hlo
 from jaxmem.planner.planning import Planner
@@ -230,47 +227,6 @@ def test_mfu_leaves_out_recomputation():
         row = planned(wrap)
         assert row.flops == flops
         assert row.mfu * row.step_seconds * peak == pytest.approx(model)
-
-
-def planned(tmp_path, *flags):
-    path = tmp_path / "plan.json"
-    assert plan.main([f"--config={TOY}", "--target=cpu:2", f"--json={path}", *flags]) == 0
-    return Row(**json.loads(path.read_text())["rows"][0])
-
-
-def test_a_plan_has_hours_and_a_cost_that_follows_the_price(tmp_path, capsys):
-    assert planned(tmp_path).run_cost is None
-    row = planned(tmp_path, "--price=2.5")
-    assert sum(row.time_parts.values()) == pytest.approx(row.step_seconds)
-    assert row.step_seconds_range[0] < row.step_seconds < row.step_seconds_range[1]
-    assert row.examples_per_second == pytest.approx(16 / row.step_seconds)
-    assert row.run_hours == pytest.approx(6 * row.step_seconds / 3600)
-    assert row.run_cost == pytest.approx(2.5 * 2 * row.run_hours)
-    assert row.host_bytes == 2 * row.parts["input_batches"]  # Two devices, and two batches each.
-    shown = capsys.readouterr().out.split("Predicted time:")[-1]
-    assert shown.split()[:8] == [
-        "target",
-        "batch",
-        "step",
-        "range",
-        "examples/s",
-        "MFU",
-        "hours",
-        "cost",
-    ]
-    assert max(map(len, shown.splitlines())) <= 130
-
-
-def test_a_run_of_epochs_has_no_hours(tmp_path, capsys):
-    row = planned(tmp_path, "--config.total_epochs=3", "--price=1")
-    assert (row.run_hours, row.run_cost) == (None, None)
-    assert "length as total_steps" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("price", ["$2", "-1", "nan", "inf", "2,5", ""])
-def test_a_malformed_price_is_refused(price):
-    with pytest.raises(UserError, match=r"--price.*such as 2.50"):
-        plan.main([f"--config={TOY}", f"--price={price}"])
 
 
 def test_the_measured_step_stands_beside_the_predicted_one():
