@@ -103,20 +103,22 @@ class Feed:
                     raise UserError(f"Cannot use {fault}. Repair or remove it.")
                 yield example
 
-    def identities(self, key: str) -> np.ndarray:
-        """Returns for each example the place of the first whose stored entry `key` is the same.
+    def identified(self, key: str) -> Iterator[tuple[int, Example]]:
+        """Yields each of `examples`, after the place of the first whose entry `key` is the same.
 
         An example that has no bytes or pixels under `key` is the same as no other.
         """
         firsts: dict[bytes | int, int] = {}
-        identities = []
         for place, example in enumerate(self.examples()):
             value = trees.flatten(example).get(key)
             if isinstance(value, np.ndarray):
                 value = value.tobytes()
             digest = hashlib.sha256(value).digest() if isinstance(value, bytes) else place
-            identities.append(firsts.setdefault(digest, place))
-        return np.array(identities)
+            yield firsts.setdefault(digest, place), example
+
+    def identities(self, key: str) -> np.ndarray:
+        """Returns the places that `identified` yields, without the examples."""
+        return np.array([place for place, _ in self.identified(key)])
 
     def take(self, places: Sequence[int]) -> "Feed":
         """Returns a feed of only the examples at these places, in batches of the same size."""

@@ -76,11 +76,12 @@ def build(name: str, options: TextOptions, config: Mapping[str, Any], mesh: Mesh
 
 
 def _pair_up(examples: Feed, image_key: str, tokenize: Pipeline) -> _Pairing:
-    images, image_numbers = np.unique(examples.identities(image_key), return_inverse=True)
+    image_numbers: dict[int, int] = {}
     caption_numbers: dict[tuple[str, bytes], int] = {}
     captions: list[tuple[str, np.ndarray]] = []
     pairs: list[tuple[int, int]] = []
-    for image_number, example in zip(image_numbers, examples.examples(), strict=True):
+    for first_place, example in examples.identified(image_key):
+        image_number = image_numbers.setdefault(first_place, len(image_numbers))
         if "caption" in example:
             example = {"texts": example["caption"], **example}  # As big_vision's pp_txt calls it.
         for text, tokens in tokenize.each_text(example, "labels"):
@@ -89,4 +90,4 @@ def _pair_up(examples: Feed, image_key: str, tokenize: Pipeline) -> _Pairing:
                 caption_numbers[caption] = len(captions)
                 captions.append((text, tokens))
             pairs.append((image_number, caption_numbers[caption]))
-    return _Pairing(images.tolist(), captions, np.array(pairs))
+    return _Pairing(list(image_numbers), captions, np.array(pairs))

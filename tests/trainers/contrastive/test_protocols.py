@@ -12,7 +12,7 @@ from support import make_mesh
 
 from jaxmem.data import encode_png, register_source
 from jaxmem.errors import UserError
-from jaxmem.evaluators import Model
+from jaxmem.evaluators import Feed, Model
 from jaxmem.evaluators.registry import build_evaluator
 
 PIXELS = np.random.default_rng(0).integers(256, size=(12, 1, 2, 3), dtype=np.uint8)
@@ -172,3 +172,18 @@ def test_zeroshot_does_not_give_one_entrys_names_to_another(tmp_path):
     data = dict(path=str(tmp_path / "data.jsonl"))
     with pytest.raises(UserError, match="Set class_names"):
         evaluate("zeroshot", data, pp="decode|copy('coarse','label')")
+
+
+def test_images_and_captions_are_paired_in_one_pass(monkeypatch):
+    passes = []
+    examples = Feed.examples
+
+    def counted(feed):
+        passes.append(feed)
+        return examples(feed)
+
+    monkeypatch.setattr(Feed, "examples", counted)
+    images = [FILES[f"{i}.png"] for i in (3, 1, 3, 2)]
+    evaluate("retrieval", [dict(image=x, caption=str(i)) for i, x in enumerate(images)])
+    (feed,) = passes
+    assert feed.identities("image").tolist() == [0, 1, 0, 3]
