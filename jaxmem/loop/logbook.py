@@ -4,11 +4,16 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from jaxmem import trees
+from jaxmem.config.defaults import trainer_levers
 from jaxmem.loop.evaluation import SECONDS
 from jaxmem.loop.opening import Run
 from jaxmem.runtime import hosts
+from jaxmem.workdir.exact_values import as_json
 from jaxmem.workdir.metrics import MetricWriter
 from jaxmem.workdir.staging import Staging
+from jaxmem.workdir.starts import Setup, record_start
+from jaxmem.workdir.storage_faults import reported
 
 
 class Logbook:
@@ -19,6 +24,8 @@ class Logbook:
     """
 
     def __init__(self, run: Run, start: int, stack: contextlib.ExitStack) -> None:
+        self._run = run
+        self._start = start
         self._staging = stack.enter_context(contextlib.closing(Staging(run.workdir)))
         self.folder = self._staging.folder
         self._writer = stack.enter_context(contextlib.closing(MetricWriter(self.folder, start)))
@@ -33,6 +40,22 @@ class Logbook:
     @property
     def last_line(self) -> dict[str, Any]:
         return self._writer.last_line
+
+    def record_setup(self, step_bytes: int) -> None:
+        """Notes the hardware, the levers and the step's compiled peak, if steps are left."""
+        run = self._run
+        if self._start >= run.total_steps or not hosts.leads():
+            return
+        values = trees.flatten(as_json(run.config), ".")
+        setup = Setup(
+            device_kind=run.step.mesh.devices[0].device_kind,
+            devices=run.step.mesh.size,
+            batch_size=run.config.input.batch_size,
+            step_bytes=step_bytes,
+            levers={key: values.get(key) for key in trainer_levers(run.config.trainer)},
+        )
+        with reported(f"write in {run.workdir}"):
+            record_start(run.workdir, self._start, setup)
 
     def has_evaluation(self) -> bool:
         """Whether the last line has the evaluators' metrics. All hosts ask together."""

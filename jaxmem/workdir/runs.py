@@ -146,7 +146,7 @@ def stored_config(workdir: epath.Path, step: int | None = None) -> dict[str, Any
     except (OSError, ValueError) as error:
         raise UserError(f"{workdir} is not the workdir of a training run: {error}") from error
     if not isinstance(values, dict) or not isinstance(values.get("trainer"), str):
-        raise UserError(f"{workdir} has the config.json of something else. Give another --workdir.")
+        raise UserError(f"{workdir} has the config.json of something else. Give another workdir.")
     if "evals" in values:  # An evaluator with a batch_size looks like `input`.
         values["evals"] = migrations.upgraded_evals(
             json.loads(text)["evals"], values.get("input", {})
