@@ -14,7 +14,7 @@ from jaxmem.losses import sigmoid_loss, softmax_loss
 from jaxmem.models import STACKED, fold, l2_normalize
 from jaxmem.trainer import Batch, Clock, Context, Loss, Mean, Trainer, Variables
 
-from . import bias, duplicates, hf, hf_export, model_init, npz, ported, two_towers
+from . import bias, duplicates, hf, hf_export, model_init, npz, ported, turns, two_towers
 
 # isort: split
 from . import retrieval, zeroshot  # noqa: F401  They register their evaluators.
@@ -73,8 +73,13 @@ def build(config: ConfigDict) -> Trainer:
         return l2_normalize(jnp.asarray(z))
 
     def forward(variables: Variables, batch: Batch, ctx: Context) -> tuple[jax.Array, jax.Array]:
-        zimg = embed_image(variables, batch, ctx)
-        ztxt = embed_text(variables, batch, ctx)
+        params = dict(variables.params)
+        if turns.image_is_larger(model, image_tower, text_tower):
+            zimg, params["txt"] = turns.after(embed_image(variables, batch, ctx), params["txt"])
+            ztxt = embed_text(variables._replace(params=params), batch, ctx)
+        else:
+            ztxt, params["img"] = turns.after(embed_text(variables, batch, ctx), params["img"])
+            zimg = embed_image(variables._replace(params=params), batch, ctx)
         # In float16, the gradients of most negative pairs would round to zero.
         dtype = "float32" if config.dtype == "float16" else config.dtype
         return zimg.astype(dtype), ztxt.astype(dtype)
