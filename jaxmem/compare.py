@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="the folder of a run, finished or not; the others are held against the first",
     )
     parser.add_argument("--report", metavar="FILE.html", help="also write a page with the curves")
-    args = parser.parse(argv)
+    args = parser.parse_intermixed_args(argv)
     report = None if args.report is None else _report_path(args.report)
 
     devices.import_jax()  # The readers of a workdir import it, but start no backend.

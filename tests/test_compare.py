@@ -80,7 +80,7 @@ def test_two_collectives_get_a_verdict(write, compare):
     printed = compare("ring", "sum")
     assert printed.startswith("Keys that differ ring sum loss.collective ppermute psum Last and")
     assert "hardware 4 x cpu 4 x cpu step memory per device (compiled) 5.0 MiB 4.0 MiB" in printed
-    assert "ring and sum agree. Their training losses are within 1.0e-05 at the 11 steps" in printed
+    assert "ring and sum agree. Their training losses are within 1.0e-05 at every step" in printed
     assert "sum takes less, 4.0 MiB on each device against 5.0 MiB (compiled)" in printed
     assert "ring is faster than sum, at 400 against 320 examples/s (measured)" in printed
 
@@ -120,6 +120,16 @@ def test_a_faster_run_is_named_only_beyond_the_spread(write, compare, speeds, de
 def test_results_agree_only_if_the_losses_do(write, compare, losses, config, verdict):
     write("a")
     write("b", log(losses=losses), **config)
+    assert f"Results: a and b {verdict}" in compare("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "norm", "verdict"),
+    [("float32", 3, "agree up to step 1."), ("float32", 6, "differ."), ("bfloat16", 3, "agree.")],
+)
+def test_drift_needs_equal_first_gradients(write, compare, dtype, norm, verdict):
+    write("a", log(l2_grads={1: 3}), dtype=dtype)
+    write("b", log(losses={2: 5.01}, l2_grads={1: norm}), dtype=dtype, spmd="pmap")
     assert f"Results: a and b {verdict}" in compare("a", "b")
 
 
@@ -195,7 +205,7 @@ def test_workdirs_of_the_releases_are_read_and_left_alone(compare):
 
 def test_a_trainer_that_the_workdir_names_is_not_run(write, compare, tmp_path):
     (tmp_path / "own.py").write_text("raise SystemExit('It ran.')")
-    write("a", trainer=str(tmp_path / "own.py"))
+    write("a", trainer=str(tmp_path / "own.py"), ckpt_keep_last=2)
     assert "last step 11" in compare("a")
 
 
@@ -205,6 +215,7 @@ def test_a_trainer_that_the_workdir_names_is_not_run(write, compare, tmp_path):
         ("config.json", None, "a is not the workdir of a training run"),
         ("config.json", b'{"trainer": ', "a is not the workdir of a training run"),
         ("config.json", b'{"model_type": "clip"}', "config.json of something else"),
+        ("config.json", b'{"trainer": "sft"}', "config.json of something else"),
         ("config.json", b'{"trainer": "classify", "evals": 3}', "config.json is damaged"),
         ("metrics.jsonl", b'{"step": 1}\n\xff\xfe\n', "Line 2 of .*metrics.jsonl is not"),
         ("metrics.jsonl", b'{"epoch": 1}\n', "Line 1 of .*metrics.jsonl is not"),
@@ -258,7 +269,7 @@ def test_the_report_draws_curves_and_keeps_text_as_text(write, compare, tmp_path
     write(name, log(losses={3: None}, **{"<img>": {1: 1.0, 2: 1000.0}}), note="<iframe>")
     write("b", [])
     (tmp_path / "page.html").write_text(f"<title>{command.REPORT_TITLE}</title> An earlier one")
-    compare(name, "b", "--report", "page.html")
+    compare(name, "--report", "page.html", "b")
     html = (tmp_path / "page.html").read_text()
     page = Page(html)
     assert page.tags.count("svg") == 2

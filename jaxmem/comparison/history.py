@@ -142,6 +142,8 @@ def _config(workdir: epath.Path) -> dict[str, Any]:
         raise UserError(f"{workdir / runs.CONFIG} is damaged. Restore it.") from error
     trainer = stored["trainer"]
     is_shipped = trainer in plugins.shipped_trainers()  # No other trainer's code may be run.
+    if not is_shipped and "ckpt_keep_last" not in stored:  # Other programs have a "trainer" too.
+        raise UserError(f"{workdir} has the config.json of something else. Give another workdir.")
     defaults = as_json(default_values(schema(trainer) if is_shipped else ENGINE_KEYS))
     return trees.flatten(defaults, ".") | trees.flatten(stored, ".")
 

@@ -19,6 +19,7 @@ from jaxmem.planner.report.plots import _figure, _line_style, _style, _svg
 _MORE_CSS = """
 th, td { text-align: left; }
 td { white-space: pre-wrap; overflow-wrap: break-word; max-width: 420px; }
+td:first-child { white-space: pre; max-width: none; }
 """
 _ACROSS = 3
 _MOST_MARKERS = 12  # On one curve.
@@ -93,6 +94,8 @@ def _has_curve(curves: _Curves) -> bool:
 def _plot(names: Sequence[str], panels: Mapping[str, _Curves]) -> str:
     """Returns an SVG with a panel for each title."""
     styles = {name: _line_style(index, len(names)) for index, name in enumerate(names)}
+    for style in styles.values():
+        style["markersize"] *= 0.7  # These panels are smaller than the planner's.
     across = min(_ACROSS, len(panels))
     down = math.ceil(len(panels) / across)
     with _style():
@@ -100,7 +103,7 @@ def _plot(names: Sequence[str], panels: Mapping[str, _Curves]) -> str:
         figure = _figure(2.5 * down, keys)
         for index, (title, curves) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(down, across, index)
-            axes.set_title(textwrap.fill(printable(title), 28, max_lines=3))
+            axes.set_title(textwrap.fill(printable(title), 32, max_lines=3), fontsize=9.5)
             _draw(axes, curves, styles)
         return _svg(figure)
 

@@ -102,7 +102,7 @@ def _cost_cells(costs: Costs) -> dict[str, str | None]:
     raised_peak = costs.device_peak if costs.device_peak != costs.training_peak else None
     return {
         "hardware": printable(f"{setup.devices} x {setup.device_kind}") if setup else None,
-        "set up thus after step": f"{costs.since:,}" if costs.since else None,
+        "these figures begin after step": f"{costs.since:,}" if costs.since else None,
         "step memory per device (compiled)": memory(setup.step_bytes) if setup else None,
         "device peak (measured)": memory(costs.training_peak),
         "  once evaluators have run": memory(raised_peak),
@@ -134,7 +134,8 @@ def _blocks(rows: list[list[str]]) -> list[str]:
     cell_width = max(_NARROWEST_CELL, (_WIDTH - label_width - _PADDING) // len(columns) - _PADDING)
     parts = [[first]]
     for cells in columns:
-        column = _wrapped(cells, cell_width)
+        name_width = min(len(cells[0]), _WIDEST_LABEL)
+        column = _wrapped(cells, max(cell_width, name_width))
         widened = _tabulated([*parts[-1], column])
         rule = next(line for line in widened.splitlines() if set(line) == {"-", " "})
         if len(rule) > _WIDTH and len(parts[-1]) > 1:

@@ -52,42 +52,43 @@ def _agreement(first: History, other: History) -> str:
         if broken:
             fault = f"The loss of {run.name} is not finite at step {broken[0]:,}."
             return f"Results: {both} are not compared. {fault}"
-
     should_agree = all(re.fullmatch(_EXACT_KEYS, key) for key in keys)
-    is_rounded = should_agree and first.config["dtype"] != "float32"
+    if len(gaps) == 1 and max(gaps.values()) <= _TOLERANCE and not should_agree:
+        return f"Results: {both} have logged only one step in common, which tells too little."
+    return f"Results: {both} {_closeness(first, other, gaps, should_agree)}"
+
+
+def _closeness(first: History, other: History, gaps: dict[int, float], should_agree: bool) -> str:
+    """Says whether two runs agree, drift apart or differ, given the `gaps` of their losses."""
+    is_rounded = should_agree and first.config.get("dtype") != "float32"
     tolerance = _HALF_PRECISION_TOLERANCE if is_rounded else _TOLERANCE
-    worst = max(gaps.values())
     steps = list(gaps)
+    worst = max(gaps.values())
     if worst <= tolerance:
-        span = f"at the {len(steps):,} steps that both logged, up to step {steps[-1]:,}"
-        if len(steps) == 1:
-            span = f"at step {steps[0]:,}, the only one that both logged"
-        if len(steps) == 1 and not should_agree:
-            return f"Results: it is too soon to tell {both} apart. Their losses agree {span}."
-        closeness = f"within {_share(worst)}" if worst else "equal"
-        return f"Results: {both} agree. Their training losses are {closeness} {span}."
+        span = f"at every step that both logged, up to step {steps[-1]:,}"
+        return f"agree. Their training losses are {_within(worst)} {span}."
 
     parted = next(step for step in steps if gaps[step] > tolerance)
     agreed = [step for step in steps if step < parted]
+    # The first loss comes before any update, so it cannot show a wrong gradient.
     gradient_gaps = _gaps(first.curve("l2_grads"), other.curve("l2_grads"))
     began_alike = bool(agreed) and gradient_gaps.get(steps[0], 0) <= tolerance
     if should_agree and began_alike and worst <= _MOST_DRIFT:
-        closest = max(gaps[step] for step in agreed)
-        closeness = f"within {_share(closest)}" if closest else "equal"
+        early = _within(max(gaps[step] for step in agreed))
         return (
-            f"Results: {both} agree up to step {agreed[-1]:,}, where their training losses are "
-            f"{closeness}, and then drift up to {_share(worst)} apart. No key that changes the "
-            "result differs, and training can amplify rounding."
+            f"agree up to step {agreed[-1]:,}. Their training losses are {early} until then, and "
+            f"later up to {_share(worst)} apart. No key that changes the result differs, and "
+            "training can amplify rounding."
         )
     text = (
-        f"Results: {both} differ. Their training losses part at step {parted:,}, and are up to "
-        f"{_share(worst)} apart."
+        f"differ. Their training losses part at step {parted:,}, and are up to {_share(worst)} "
+        "apart."
     )
-    if should_agree and began_alike:
-        text += " They began alike and no key explains it, but training can amplify rounding."
-    elif should_agree:
-        text += " No key explains that, so see whether the data or the code has changed."
-    return text
+    if not should_agree:
+        return text
+    if began_alike:
+        return f"{text} They began alike and no key explains it, but training can amplify rounding."
+    return f"{text} No key explains that, so see whether the data or the code has changed."
 
 
 def _gaps(first: Mapping[int, float], other: Mapping[int, float]) -> dict[int, float]:
@@ -99,6 +100,10 @@ def _gaps(first: Mapping[int, float], other: Mapping[int, float]) -> dict[int, f
     sizes = {step: max(abs(first[step]), abs(other[step])) for step in steps}
     floor = 0.01 * max(filter(math.isfinite, sizes.values()), default=0)
     return {step: abs(first[step] - other[step]) / (max(sizes[step], floor) or 1) for step in steps}
+
+
+def _within(gap: float) -> str:
+    return f"within {_share(gap)}" if gap else "equal"
 
 
 def _share(share: float) -> str:

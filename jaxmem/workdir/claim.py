@@ -18,7 +18,7 @@ from jaxmem.workdir.runs import CONFIG, in_bucket, locate, read_origin, stored_c
 from jaxmem.workdir.storage_faults import brief, names_in, reported, vanished
 
 _NFS_CACHE_SECONDS = 65
-_OURS = {"": r"metrics\.jsonl", "checkpoints": r"[^.].*", "pictures": r".*-\d{7}\.png"}
+_OURS = {"": r"(metrics|starts)\.jsonl", "checkpoints": r"[^.].*", "pictures": r".*-\d{7}\.png"}
 """What a run replaces or removes, by folder. It writes none of these before its config.json."""
 
 
