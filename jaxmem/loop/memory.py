@@ -120,7 +120,8 @@ def _shortage(subject: str, needed: int, row: Row) -> str:
 
 
 def _predict_time(step: Step, built: list[Built], row: Row) -> None:
-    """Adds the step's time to `row`, and logs it."""
+    """Adds the step's time to `row`, and logs it with what must be said of it."""
+    logged = len(row.notes)
     try:
         costs.add_step(row, built, card_of(step.mesh.devices[0], step.mesh.size), step)
     except Exception as error:  # Training needs no prediction.
@@ -128,6 +129,8 @@ def _predict_time(step: Step, built: list[Built], row: Row) -> None:
     if row.step_seconds and row.step_seconds_range:
         times = map(units.seconds, (row.step_seconds, *row.step_seconds_range))
         _log.info("A step is predicted to take %s (%s to %s).", *times)
+    for note in row.notes[logged:]:
+        _log.info(note)
 
 
 def check_evaluators(step: Step) -> None:

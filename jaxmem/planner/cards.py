@@ -21,13 +21,17 @@ _CAPABILITIES = (6.0, 6.1, 7.0, 7.5, 8.0, 8.6, 8.7, 8.9, 9.0, 10.0, 10.3, 12.0, 
 
 
 class Chip(NamedTuple):
-    """What XLA's GPU compiler must know besides the memory."""
+    """What XLA's GPU compiler and the time model must know besides the memory."""
 
     capability: tuple[int, ...]
     cores: int
     shared_kib: int
     l2_mib: float
     ghz: float
+
+    @property
+    def hertz(self) -> float:
+        return self.ghz * 1e9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +65,11 @@ class Card:
     devices_per_host: int
     chip: Chip | None = None
     slices: tuple[str, ...] = ()
+
+    @property
+    def has_nvlink(self) -> bool:
+        """Whether devices reach each other faster than they reach the host, so not over PCIe."""
+        return self.link_bandwidth > self.host_bandwidth
 
     def caveats(self, dtype: str) -> list[str]:
         """Returns what to know before training in this dtype."""

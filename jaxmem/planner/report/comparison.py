@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from jaxmem.planner.row import Row
+from jaxmem.planner.timing import accuracy
 from jaxmem.runtime import units
 
 _FLAT = 1.02  # A figure that rises by less than this factor does not count as growing.
@@ -114,6 +115,7 @@ def _paragraph(
         sentences.append("It takes a second device count to see what grows")
     if all(row.step_seconds for row in rows.values()):
         sentences.append(f"On {target}:{most}, the predicted time is {_times(rows)}")
+        sentences += _speed(rows)
     return ". ".join(sentences) + "."
 
 
@@ -124,6 +126,26 @@ def _times(rows: _Variants) -> str:
     if len(ranked) > _MOST_TIMES:
         times.append("no less for the others")
     return _listed(times)
+
+
+def _speed(rows: _Variants) -> list[str]:
+    """Names the fastest variant only if no other is within the time model's error of it."""
+    seconds = {name: row.step_seconds or 0 for name, row in rows.items()}
+    platform = next(iter(rows.values())).platform
+    groups: list[list[str]] = []  # Each holds those that are no slower than its first.
+    for name in sorted(seconds, key=seconds.__getitem__):
+        if groups and not accuracy.is_faster(seconds[groups[-1][0]], seconds[name], platform):
+            groups[-1].append(name)
+        else:
+            groups.append([name])
+    error = f"the model's error of {accuracy.error(platform):.0%}"
+    sentences = []
+    if len(groups[0]) == 1:
+        sentences.append(f"By more than {error}, the fastest is {groups[0][0]}")
+    ties = [f"among {_listed(group)}" for group in groups if len(group) > 1]
+    if ties:
+        sentences.append(f"Within {error}, none is faster {', nor '.join(ties)}")
+    return sentences
 
 
 def _winners(rows: _Variants, figure: _Figure) -> _Variants:

@@ -8,10 +8,17 @@ RANGE = {"gpu": (0.9, 2.75), "cpu": (0.5, 4.0)}
 ERROR = 0.10
 """The model's error: two predicted times that differ by a smaller share cannot be told apart."""
 
+_CPU_ERROR = 1.0
 
-def is_faster(seconds: float, other: float) -> bool:
+
+def error(platform: str) -> float:
+    """Returns `ERROR`, or the far larger error for a CPU."""
+    return _CPU_ERROR if platform == "cpu" else ERROR
+
+
+def is_faster(seconds: float, other: float, platform: str = "gpu") -> bool:
     """Whether one predicted time is below another by more than the model's error."""
-    return seconds * (1 + ERROR) < other
+    return seconds * (1 + error(platform)) < other
 
 
 def bounds(seconds: float, platform: str, calibration: Calibration) -> list[float]:

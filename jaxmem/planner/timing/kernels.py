@@ -23,6 +23,33 @@ _UPDATES = {"dynamic-update-slice": 1, "scatter": -1}  # With the place of the o
 _VIEWS = ("bitcast", "tuple")
 
 
+class Matmul(NamedTuple):
+    """`batch` products of a (rows, depth) matrix with a (depth, columns) one."""
+
+    batch: float
+    rows: float
+    columns: float
+    depth: float
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.batch * self.rows * self.columns * self.depth
+
+
+class Attention(NamedTuple):
+    """A fused attention. `heads` counts those of all examples. Backwards, `matmuls` is 5."""
+
+    heads: float
+    queries: float
+    keys: float
+    width: float
+    matmuls: int = 2
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.matmuls * self.heads * self.queries * self.keys * self.width
+
+
 class Kernel(NamedTuple):
     """The work of one launch.
 
@@ -31,12 +58,14 @@ class Kernel(NamedTuple):
         flops: In matmuls and convolutions.
         dtype: Of the operands that are multiplied.
         transferred: Bytes read from and written to the host's memory.
+        shape: Of what it multiplies, if anything.
     """
 
     moved: float
     flops: float = 0
     dtype: str = "float32"
     transferred: float = 0
+    shape: Matmul | Attention | None = None
 
 
 def kernel(within: hlo.Computation, name: str) -> Kernel:
@@ -51,9 +80,8 @@ def kernel(within: hlo.Computation, name: str) -> Kernel:
         written = _written(within, name)
     sizes = dict(zip(op.operands, reads, strict=True)) | {name: written}
     on_host = sum(size for key, size in sizes.items() if within.instructions[key].on_host)
-    flops, dtype = _products(within, op)
     moved = sum(sizes.values()) - on_host
-    return Kernel(moved, flops, _DTYPES.get(dtype, "float32"), on_host)
+    return _arithmetic(within, op)._replace(moved=moved, transferred=on_host)
 
 
 def _parameters_read(fused: hlo.Computation) -> list[int]:
@@ -100,38 +128,53 @@ def _written(within: hlo.Computation, name: str) -> int:
     return op.bytes
 
 
-def _products(within: hlo.Computation, op: hlo.Instruction) -> tuple[int, str]:
-    """Returns the FLOPs of the matmuls and convolutions in `op`, and the type of their operands."""
+def _arithmetic(within: hlo.Computation, op: hlo.Instruction) -> Kernel:
+    """Returns what `op` multiplies. A fusion has the shape and the dtype of its largest product."""
     if op.is_fusion:
         inner = within.fused(op)
-        each = [_products(inner, x) for x in inner.instructions.values()]
-        _, dtype_of_largest = max(each)
-        return sum(flops for flops, _ in each), dtype_of_largest
+        each = [_arithmetic(inner, x) for x in inner.instructions.values()]
+        largest = max(each, key=lambda x: x.flops)
+        return largest._replace(flops=sum(x.flops for x in each))
     if op.opcode not in ("dot", "convolution", "custom-call") or len(op.operands) < 2:
-        return 0, ""
-    left_arrays, right_arrays = (within.instructions[name].arrays for name in op.operands[:2])
-    if not left_arrays:  # A custom call may take a token.
-        return 0, ""
-    left = left_arrays[0]
-    target = op.attribute("custom_call_target")
+        return Kernel(0)
+    left, right = (within.instructions[name].arrays for name in op.operands[:2])
+    if not left or not right:  # A custom call may take a token.
+        return Kernel(0)
+    shape = _shape(op, left[0], right[0])
+    if shape is None:
+        return Kernel(0)
+    return Kernel(0, round(shape.flops), _DTYPES.get(left[0].dtype, "float32"), shape=shape)
+
+
+def _shape(op: hlo.Instruction, left: hlo.Array, right: hlo.Array) -> Matmul | Attention | None:
+    """Returns the shape of a matmul, a convolution or an attention, from its first two operands."""
+    if not (left.size and right.size):
+        return None
     if op.attribute("dim_labels"):
-        return _convolution(op, left, right_arrays[0]), left.dtype
-    if STAND_IN in target:
-        return hlo.numbers(op.attribute("backend_config"))[0], left.dtype
+        return _convolution(op, left, right)
+    if STAND_IN in op.attribute("custom_call_target"):
+        *batch, queries, heads, width = left.shape
+        keys = right.shape[-3]
+        flops = hlo.numbers(op.attribute("backend_config"))[0]
+        matmuls = flops // (2 * left.size * keys)
+        return Attention(math.prod(batch) * heads, queries, keys, width, matmuls)
     scores = _ATTENTION_SCORES.search(op.attributes)
     if scores:
-        matmuls = 5 if "Backward" in target else 2  # Those of cuDNN's attention.
-        keys = hlo.numbers(scores["shape"])[-1]
-        return matmuls * 2 * left.size * keys, left.dtype
+        *heads_axes, queries, keys = hlo.numbers(scores["shape"])
+        heads = math.prod(heads_axes)
+        matmuls = 5 if "Backward" in op.attribute("custom_call_target") else 2
+        return Attention(heads, queries, keys, left.size // (heads * queries), matmuls)
     contracted = _CONTRACTED.search(op.attributes)
     if contracted:
         depth = math.prod(left.shape[axis] for axis in hlo.numbers(contracted["axes"]))
-        return 2 * op.arrays[0].size * depth, left.dtype
-    return 0, ""
+        results = op.arrays[0].size
+        rows, columns = (results * depth / other.size for other in (right, left))
+        return Matmul(results / (rows * columns), rows, columns, depth)
+    return None
 
 
-def _convolution(op: hlo.Instruction, left: hlo.Array, right: hlo.Array) -> int:
-    """Returns the FLOPs of a convolution, or of one of its gradients."""
+def _convolution(op: hlo.Instruction, left: hlo.Array, right: hlo.Array) -> Matmul:
+    """Returns a convolution, or one of its gradients, as the matmul that does the same sums."""
     target = op.attribute("custom_call_target")
     # cuDNN's gradients keep the labels of the forward pass, with the arrays in other places.
     weights = right
@@ -144,4 +187,8 @@ def _convolution(op: hlo.Instruction, left: hlo.Array, right: hlo.Array) -> int:
     features = weights.shape[weight_labels.index("o")]
     dilation = re.search(r"lhs_dilate=(?P<factors>\S+)", op.attribute("window"))
     spread = math.prod(hlo.numbers(dilation["factors"])) if dilation else 1
-    return 2 * output.size * weights.size // (features * spread)
+    pixels = output.size / features
+    window = weights.size / (features * spread)
+    if "BackwardFilter" in target:
+        return Matmul(1, window, features, depth=pixels)
+    return Matmul(1, pixels, features, depth=window)

@@ -1,53 +1,35 @@
-"""The predicted seconds of one kernel, one collective or one transfer on a card."""
+"""The predicted seconds of a kernel, a collective or a transfer, from its size alone."""
 
 import math
-from typing import NamedTuple
 
 from jaxmem.planner.cards import Card
 from jaxmem.planner.compiled.traffic import SENT
+from jaxmem.planner.timing import constants, kernel_time
+from jaxmem.planner.timing.constants import FITTED, Fitted
+from jaxmem.planner.timing.kernels import Kernel, Matmul
+
+_PERMUTE = "collective-permute"
+_DIRECT = (_PERMUTE, "all-to-all")  # Each byte goes straight to its receiver.
 
 
-class Shares(NamedTuple):
-    """The shares of a card's peaks that programs reach. `docs/benchmarks.md` says why."""
-
-    matmul: float
-    memory: float
-    network: float
-
-
-FITTED = Shares(matmul=1.0, memory=0.71, network=0.5)
-RANGE = {"gpu": (0.9, 2.75), "cpu": (0.5, 4.0)}
-"""The least and the most that a step may take, as multiples of its prediction.
-
-A GPU's holds every published run that the fit did not see. No published run bears on a CPU's.
-"""
-
-# Whole runs say little about these, so they are not fitted, but round figures of the usual size.
-LINK_SHARE = 0.75  # Of the links between the devices of a host, and of those to its memory.
-LAUNCH_SECONDS = 4e-6
-LINK_HOP_SECONDS = 1e-6
-NETWORK_HOP_SECONDS = 5e-6
-
-
-def kernel_seconds(
-    card: Card, moved: float, flops: float = 0, dtype: str = "float32", shares: Shares = FITTED
-) -> float:
-    """Returns the time of a kernel that reads and writes `moved` bytes, with its launch.
-
-    Arithmetic and traffic add up. So a matmul nears the peak only as it does more with each byte,
-    and is further from it on a card that has more FLOP/s for its bandwidth.
-    """
-    arithmetic = flops / (card.flops[dtype] * shares.matmul)
-    return LAUNCH_SECONDS + arithmetic + moved / (card.bandwidth * shares.memory)
+def kernel_seconds(card: Card, moved: float, flops: float = 0, dtype: str = "float32") -> float:
+    """Returns the time of a kernel of unknown shape. Its FLOPs are taken to be a matmul's."""
+    if not flops:
+        return kernel_time.seconds(card, Kernel(moved))
+    depth = max(1, 2 * flops / max(moved, 1))
+    side = (flops / (2 * depth)) ** 0.5
+    return kernel_time.seconds(
+        card, Kernel(moved, flops, dtype, shape=Matmul(1, side, side, depth))
+    )
 
 
 def transfer_seconds(card: Card, size: float) -> float:
     """Returns the time to move bytes between the host's memory and one device."""
-    return size / (card.host_bandwidth * LINK_SHARE)
+    return size / (card.host_bandwidth * constants.HOST_SHARE)
 
 
 def collective_seconds(
-    card: Card, kind: str, size: float, devices: int, hosts: int = 0, shares: Shares = FITTED
+    card: Card, kind: str, size: float, devices: int, hosts: int = 0, fitted: Fitted = FITTED
 ) -> float:
     """Returns the time of a collective, with its launch.
 
@@ -55,35 +37,62 @@ def collective_seconds(
         card: Each of the devices.
         kind: As XLA spells it, such as "all-reduce" or "collective-permute".
         size: The bytes of one device's operands.
-        devices: How many take part.
+        devices: How many take part. In a permute, that is all that send.
         hosts: How many hosts they are on. By default, as few as hold them.
-        shares: Of the card's peaks.
+        fitted: The model's constants.
     """
     hosts = hosts or math.ceil(devices / card.devices_per_host)
     sent = size * SENT[kind](devices)
-    inside = sent / (card.link_bandwidth * LINK_SHARE)
-    between = _to_network(kind, size, devices, hosts) / (card.network_bandwidth * shares.network)
-    return LAUNCH_SECONDS + _latency(kind, devices, hosts) + max(inside, between)
+    near_hops, far_hops = _hops(kind, devices, hosts)
+    inside = _inside(card, kind, sent, devices / hosts, fitted)
+    network_rate = card.network_bandwidth * constants.NETWORK_SHARE
+    between = _to_network(kind, size, devices, hosts) / network_rate
+    latency = _latency(card, sent, near_hops, fitted) + far_hops * constants.NETWORK_HOP_SECONDS
+    return latency + max(inside, between)
+
+
+def _inside(card: Card, kind: str, sent: float, per_host: float, fitted: Fitted) -> float:
+    """Returns the seconds that one device's bytes take over the links of its host."""
+    if card.platform != "gpu":
+        return sent / (card.link_bandwidth * constants.HOST_SHARE)
+    sharers = max(2, per_host)
+    if not card.has_nvlink:
+        crowding = (sharers / 2) ** fitted.pcie.crowding
+        return sent * crowding / (card.link_bandwidth * fitted.pcie.share)
+    peers = 2 if kind == _PERMUTE else sharers
+    share = fitted.nvlink.share * (1 - fitted.nvlink.few_devices / peers)
+    seconds = sent / (card.link_bandwidth * share)
+    if kind != _PERMUTE:
+        return seconds
+    return max(seconds, min(sent, constants.PERMUTE_SLOW_BYTES) / constants.PERMUTE_BYTES_A_SECOND)
+
+
+def _latency(card: Card, sent: float, hops: float, fitted: Fitted) -> float:
+    """Returns the seconds to start, to make the hops within hosts, and to fill the pipeline."""
+    if card.chip is None:
+        return constants.PLAIN_LAUNCH_SECONDS + hops * constants.PLAIN_HOP_SECONDS
+    nvlink = fitted.nvlink
+    filling = nvlink.fill_cycles * math.sqrt(sent / 2**20)
+    return (nvlink.start_cycles + hops * nvlink.hop_cycles + filling) / card.chip.hertz
+
+
+def _hops(kind: str, devices: int, hosts: int) -> tuple[float, float]:
+    """Returns how many hops follow one another within hosts, and how many between them."""
+    if kind in _DIRECT:
+        return (0, 1) if hosts > 1 else (1, 0)
+    if kind == "all-reduce":  # Up a tree of hosts and down again.
+        return 2 * (devices / hosts - 1), 2 * math.log2(hosts)
+    return devices - hosts, hosts - 1
 
 
 def _to_network(kind: str, size: float, devices: int, hosts: int) -> float:
     """Returns the bytes that leave the host by one device's network port."""
     if hosts == 1:
         return 0
-    if kind == "collective-permute":
+    if kind == _PERMUTE:
         return size
     if kind == "all-to-all":
         return size * (1 - 1 / hosts)
     # Several rings run at once, and each leaves the host by another device's port.
     per_host = devices / hosts
     return size * SENT[kind](devices) / per_host
-
-
-def _latency(kind: str, devices: int, hosts: int) -> float:
-    """Returns the seconds of the hops that follow one another."""
-    if kind in ("collective-permute", "all-to-all"):
-        return NETWORK_HOP_SECONDS if hosts > 1 else LINK_HOP_SECONDS
-    if kind == "all-reduce":  # Up a tree of hosts and down again.
-        per_host = devices / hosts
-        return 2 * ((per_host - 1) * LINK_HOP_SECONDS + math.log2(hosts) * NETWORK_HOP_SECONDS)
-    return (devices - hosts) * LINK_HOP_SECONDS + (hosts - 1) * NETWORK_HOP_SECONDS

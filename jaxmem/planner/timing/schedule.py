@@ -6,7 +6,7 @@ import dataclasses
 from jaxmem.planner.breakdown import device_bytes
 from jaxmem.planner.cards import DTYPES, Card
 from jaxmem.planner.compiled import hlo, traffic
-from jaxmem.planner.timing import rates
+from jaxmem.planner.timing import kernel_time, rates
 from jaxmem.planner.timing.kernels import kernel
 from jaxmem.step.builder import Step
 from jaxmem.step.programs import Program
@@ -36,9 +36,9 @@ def new_tally(**amounts: float) -> Tally:
     return collections.defaultdict(float, amounts)
 
 
-def play(module: hlo.Module, card: Card, shares: rates.Shares = rates.FITTED) -> Tally:
+def play(module: hlo.Module, card: Card) -> Tally:
     """Returns the tally of one call of a GPU's or a CPU's program, on one of its devices."""
-    return _Player(module, card, shares).computation(module.entry.name, {})
+    return _Player(module, card).computation(module.entry.name, {})
 
 
 def feed(tally: Tally, card: Card, size: int, *, ahead: bool) -> None:
@@ -82,7 +82,6 @@ def _wait_until(end: float, total: Tally, part: str) -> None:
 class _Player:
     module: hlo.Module
     card: Card
-    shares: rates.Shares
 
     def computation(self, name: str, state: hlo.Known) -> Tally:
         """Returns the tally of a computation, whose kernels run one at a time in the text's order.
@@ -123,13 +122,16 @@ class _Player:
             return self.loop(op, within.integers(op.operands[0], state))
         if not op.is_fusion and op.alternatives:
             return max((self.computation(x, {}) for x in op.alternatives), key=seconds)
-        moved, flops, dtype, transferred = kernel(within, name)
-        if transferred:
-            time = rates.transfer_seconds(self.card, transferred)
-            return new_tally(host_transfer=time, launches=rates.LAUNCH_SECONDS, moved=moved)
-        time = rates.kernel_seconds(self.card, moved, flops, dtype, self.shares)
-        cost = new_tally(launches=rates.LAUNCH_SECONDS, moved=moved, **{dtype: flops})
-        cost["matmuls" if flops else "memory_bound"] = time - rates.LAUNCH_SECONDS
+        work = kernel(within, name)
+        launch = kernel_time.launch_seconds(self.card)
+        cost = new_tally(launches=launch, moved=work.moved)
+        if work.transferred:
+            cost["host_transfer"] = rates.transfer_seconds(self.card, work.transferred)
+            return cost
+        cost[work.dtype] = work.flops
+        cost["matmuls" if work.flops else "memory_bound"] = (
+            kernel_time.seconds(self.card, work) - launch
+        )
         return cost
 
     def loop(self, op: hlo.Instruction, start: hlo.Known) -> Tally:
@@ -144,19 +146,20 @@ class _Player:
     def collective(self, within: hlo.Computation, op: hlo.Instruction, kind: str) -> float:
         per_host = self.card.devices_per_host
         if kind == "collective-permute":  # It ends with its slowest pair.
-            devices = 2
-            hosts = 2 if _permutes_between_hosts(op, per_host) else 1
+            pairs = _pairs(op)
+            crosses = any(source // per_host != target // per_host for source, target in pairs)
+            hosts = 2 if crosses else 1
+            devices = min(len(pairs), hosts * per_host)
         else:
             group = traffic.group(self.module, op)
             devices = len(group)
             hosts = len({device // per_host for device in group})
-        size = within.operand_bytes(op)
-        return rates.collective_seconds(self.card, kind, size, devices, hosts, self.shares)
+        return rates.collective_seconds(self.card, kind, within.operand_bytes(op), devices, hosts)
 
 
-def _permutes_between_hosts(op: hlo.Instruction, per_host: int) -> bool:
-    _, _, rest = op.attributes.partition("source_target_pairs=")
-    pairs, _, _ = rest.partition("}}")
-    hosts = [device // per_host for device in hlo.numbers(pairs)]
-    senders, receivers = hosts[::2], hosts[1::2]
-    return senders != receivers
+def _pairs(permute: hlo.Instruction) -> list[tuple[int, int]]:
+    """Returns each sender with its receiver."""
+    _, _, rest = permute.attributes.partition("source_target_pairs=")
+    text, _, _ = rest.partition("}}")
+    devices = hlo.numbers(text)
+    return list(zip(devices[::2], devices[1::2], strict=True))

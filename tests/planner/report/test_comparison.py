@@ -5,8 +5,10 @@ from planning import GIB, MIB
 
 from jaxmem.planner import Row
 from jaxmem.planner.report.comparison import conclusions
+from jaxmem.planner.timing.accuracy import ERROR
 
 KEY = "loss.collective"
+MARGIN = f"the model's error of {ERROR:.0%}"
 ONE_COUNT = ". It takes a second device count to see what grows."
 
 
@@ -79,13 +81,14 @@ CASES = {
     "it ends with the times, the fastest first": (
         [loss("a", 8, 1, 3, step_seconds=1.5), loss("b", 8, 2, None, step_seconds=0.01234)],
         "On h100:8, a takes less memory (1.0 MiB against 2.0 MiB). The traffic is unknown"
-        f"{ONE_COUNT} On h100:8, the predicted time is 12.3 ms for b and 1.50 s for a.",
+        f"{ONE_COUNT} On h100:8, the predicted time is 12.3 ms for b and 1.50 s for a. "
+        f"By more than {MARGIN}, the fastest is b.",
     ),
     "only four times are listed": (
         [loss(name, 8, 1, None, step_seconds=5 - i) for i, name in enumerate("abcde")],
         f"On h100:8, a, b, c, d and e take the same memory (1.0 MiB). The traffic is unknown"
         f"{ONE_COUNT} On h100:8, the predicted time is 1.00 s for e, 2.00 s for d, 3.00 s for c, "
-        "4.00 s for b and no less for the others.",
+        f"4.00 s for b and no less for the others. By more than {MARGIN}, the fastest is e.",
     ),
 }
 
@@ -94,6 +97,26 @@ CASES = {
 def test_the_sentence(name):
     rows, sentence = CASES[name]
     assert conclusions(rows, rows[0].settings) == [sentence]
+
+
+@pytest.mark.parametrize(
+    ("target", "seconds", "verdict"),
+    [
+        ("h100", [1, 1 + 0.9 * ERROR], f"Within {MARGIN}, none is faster among a and b."),
+        ("h100", [1 + 1.1 * ERROR, 1], f"By more than {MARGIN}, the fastest is b."),
+        (
+            "h100",
+            [1, 1, 2, 2],
+            f"Within {MARGIN}, none is faster among a and b, nor among c and d.",
+        ),
+        ("cpu", [1, 1.5], "Within the model's error of 100%, none is faster among a and b."),
+    ],
+)
+def test_a_faster_variant_is_named_only_beyond_the_models_error(target, seconds, verdict):
+    rows = [loss("abcd"[i], 8, 1, 1, target, step_seconds=x) for i, x in enumerate(seconds)]
+    (paragraph,) = conclusions(rows, [KEY])
+    assert paragraph.endswith(verdict)
+    assert paragraph.count("fastest") == verdict.count("fastest")
 
 
 def test_each_kind_of_hardware_has_its_own_sentence():

@@ -43,7 +43,8 @@ def test_later_plans_for_that_card_alone_use_it_and_say_so(plan):
     assert sum(after.time_parts.values()) == pytest.approx(after.step_seconds)
     assert after.examples_per_second == pytest.approx(before.examples_per_second / 2)
     assert after.step_seconds_range[1] == pytest.approx(9 * before.step_seconds)
-    assert not before.notes and str(path) in after.notes[0]
+    assert not before.notes
+    assert str(path) in after.notes[0]
     assert calibration.uncalibrated(H100, after.step_seconds) == pytest.approx(before.step_seconds)
     assert plan("l40s") == other
     assert list(path.parent.iterdir()) == [path]
@@ -81,7 +82,7 @@ def test_a_damaged_or_outdated_file_is_named_and_not_used(plan, damage):
     after = plan("h100")
     assert after.step_seconds == before.step_seconds
     [note] = after.notes
-    assert str(path) in note and "not used" in note and "jaxmem.check" in note
+    assert all(words in note for words in (str(path), "not used", "jaxmem.check"))
     calibration.store(H100, STEPS)
     assert calibration.load(H100).factor == 2
 

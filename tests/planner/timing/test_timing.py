@@ -14,22 +14,22 @@ from jaxmem.planner.compiled import hlo
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.report import table
 from jaxmem.planner.targets import Target
-from jaxmem.planner.timing import rates, schedule
-from jaxmem.planner.timing.kernels import kernel
+from jaxmem.planner.timing import constants, rates, schedule
+from jaxmem.planner.timing.kernels import Attention, Matmul, kernel
 
 pytestmark = pytest.mark.usefixtures("default_generator")
 
-CARD = cards.Card(
-    *("round", "round", "gpu", 2**30),
-    flops={"bfloat16": 1e12, "float16": 1e12, "float32": 5e11},
-    bandwidth=1e11,
-    link_bandwidth=5e9 / rates.LINK_SHARE,
-    network_bandwidth=1e9,
-    host_bandwidth=1e9 / rates.LINK_SHARE,
+CARD = cards.Card(  # Without a chip, a kernel's arithmetic and its traffic add up.
+    *("round", "round", "cpu", 2**30),
+    flops={"bfloat16": 5e11, "float16": 5e11, "float32": 2.5e11},
+    bandwidth=5e10 / constants.PLAIN_MEMORY_SHARE,
+    link_bandwidth=5e9 / constants.HOST_SHARE,
+    network_bandwidth=5e8 / constants.NETWORK_SHARE,
+    host_bandwidth=1e9 / constants.HOST_SHARE,
     devices_per_host=4,
 )
-HALF = rates.Shares(0.5, 0.5, 0.5)
-LAUNCH, HOP, FAR_HOP = rates.LAUNCH_SECONDS, rates.LINK_HOP_SECONDS, rates.NETWORK_HOP_SECONDS
+LAUNCH = constants.PLAIN_LAUNCH_SECONDS
+HOP, FAR_HOP = constants.PLAIN_HOP_SECONDS, constants.NETWORK_HOP_SECONDS
 X = "bf16[1000,1000]{1,0}"  # 2 MB.
 PASS = 4e6 / 5e10  # To read one such array and write another.
 MATMUL = 2e9 / 5e11 + PASS
@@ -43,7 +43,7 @@ def module(*lines, before="", devices=8):
 
 
 def parts(*lines, **options):
-    tally = schedule.play(module(*lines, **options), CARD, HALF)
+    tally = schedule.play(module(*lines, **options), CARD)
     return pytest.approx({part: tally[part] for part in schedule.TIME_PARTS if tally[part]})
 
 
@@ -64,6 +64,32 @@ def folders(tmp_path, monkeypatch):
 def test_a_matmul_in_each_of_its_forms(line):
     triton = f"%triton (x: {X}) -> {X} {{\n  %x = {X} parameter(0)\n  ROOT %y = {DOT}\n}}"
     assert parts(f"%y = {line}", before=triton) == {"matmuls": MATMUL, "launches": LAUNCH}
+
+
+def test_the_shape_of_a_batched_matmul():
+    found = module(
+        "%a = bf16[5,7,11] parameter(1)",
+        "%b = bf16[5,13,7] parameter(2)",
+        "%y = f32[5,11,13] dot(%a, %b), lhs_batch_dims={0}, lhs_contracting_dims={1}",
+    )
+    assert kernel(found.entry, "y").shape == Matmul(batch=5, rows=11, columns=13, depth=7)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        f'"jaxmem_stand_in", backend_config={{flops = {10 * 6 * 10 * 20 * 8} : i64}}',
+        '"__cudnn$fmhaSoftmaxBackward", backend_config={"intermediate_tensor_shape":'
+        '{"element_type":"BF16","dimensions":["2","3","10","20"]}}',
+    ],
+)
+def test_the_shape_of_fused_attention_and_of_its_stand_in(call):
+    found = module(
+        "%q = bf16[2,10,3,8] parameter(1)",
+        "%k = bf16[2,20,3,8] parameter(2)",
+        f"%y = (bf16[2,10,3,8], u8[0]) custom-call(%q, %k), custom_call_target={call}",
+    )
+    assert kernel(found.entry, "y").shape == Attention(6, queries=10, keys=20, width=8, matmuls=5)
 
 
 def test_an_elementwise_kernel_reads_each_operand_once():
