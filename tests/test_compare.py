@@ -156,7 +156,8 @@ def test_a_measured_peak_decides_and_leaves_out_the_evaluators(write, compare):
 
 
 def test_a_resumed_run_counts_its_later_lines_and_its_latest_setup(write, compare):
-    lines = log([1, 7, 7, 7, 1, 50, 1, 50])
+    held = {4: 80 * MIB, 5: 90 * MIB, 6: 30 * MIB, 8: 20 * MIB}  # A compile leaves memory behind.
+    lines = log([1, 7, 7, 7, 1, 50, 1, 50], **{"memory/host_bytes": held})
     undone = [{"step": 5, "training_loss": 0.001}, {"step": 99, "training_loss": 0.001}]
     starts = [SETUP, SETUP | dict(step=4, devices=2), SETUP | dict(step=6, devices=2)]
     folder = write("a", starts=starts)
@@ -167,7 +168,7 @@ def test_a_resumed_run_counts_its_later_lines_and_its_latest_setup(write, compar
     printed = compare("a")
     assert "last step 8 training_loss 1.25 best 1.25 (step 8)" in printed
     assert "hardware 2 x cpu" in printed
-    assert "examples/s (measured) 100 " in printed
+    assert "host memory (measured) 30.0 MiB examples/s (measured) 100 " in printed
     assert "percentile 50.0 to 50.0" in printed
 
 

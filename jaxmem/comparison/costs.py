@@ -39,7 +39,7 @@ class Costs:
         since: The steps done before that setup.
         training_peak: The measured bytes on the fullest device, before any evaluation.
         device_peak: The same, with the evaluators.
-        host_bytes: The most that the training process held when it logged.
+        host_bytes: The most that the training process held when it logged, after its warm-up.
         share_waited: The median share of the time that went in waiting for data.
     """
 
@@ -68,7 +68,7 @@ def costs_of(run: History) -> Costs:
         since=since,
         training_peak=_most(_until_evaluation(lines), DEVICE_PEAK),
         device_peak=_most(lines, DEVICE_PEAK),
-        host_bytes=_most(lines, HOST_BYTES),
+        host_bytes=_most(timed or lines, HOST_BYTES),
         speed=_speed([line[SPEED] for line in timed]),
         share_waited=statistics.median(waits) if waits else None,
     )
