@@ -99,6 +99,7 @@ class _Loop:
         check_keep_best(run, compiled.metric_names, evaluation, self._state, start.done)
         token = start.write_config()
         self._logbook = Logbook(run, start.done, stack)
+        self._logbook.record_setup(compiled.plan.peak_bytes or 0)
         self._best = BestSoFar(run, self._logbook)
         if start.done and not self._logbook.has_evaluation():
             self._make_up_evaluation(start.done)

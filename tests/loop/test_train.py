@@ -67,6 +67,9 @@ def test_workdir_holds_config_metrics_events_and_checkpoints(finished):
     assert [record["learning_rate"] for record in records[:2]] == pytest.approx([0, 0.01])
     assert logged_losses(finished) == [(r["step"], r["training_loss"]) for r in records]
     assert json.loads((finished / "config.json").read_text())["model"]["dropout"] == 0.2
+    start = json.loads((finished / "starts.jsonl").read_text())
+    assert (start["step"], start["devices"], start["device_kind"]) == (0, 4, "cpu")
+    assert start["step_bytes"] > 0
     assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["4", "6"]
 
 
