@@ -36,7 +36,6 @@ DATA_KEYS: dict[str, Any] = {
     "estimate_counts": False,  # Uneven shards are not counted, but estimated from their sizes.
     "plain_folder": False,  # A folder is read whole, with no splits and no search for captions.
 }
-NEEDLESS_EDITION = "is needless, as a run that resumes reads its data as it always has. Remove it."
 
 # Any other entry is a default whose type the value must have. None takes any value, and {} any
 # keys: the code that reads them checks them. Durations are in `durations.py`.

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxmem import trees
 from jaxmem.config import durations, ported
-from jaxmem.config.defaults import DATA_KEYS, NEEDLESS_EDITION
+from jaxmem.config.defaults import DATA_KEYS
 from jaxmem.config.keys import is_section
 from jaxmem.config.values import from_text, plain
 from jaxmem.errors import UserError, unknown
@@ -82,7 +82,9 @@ def check_eval_names(evals: Any, overrides: Mapping[str, Any]) -> None:
 def unknown_key(key: str, keys: Mapping[str, Any]) -> UserError:
     """Returns the error for a dotted key that `keys` lacks, with what may have been meant."""
     if key == "input.data.edition":
-        return UserError(f"{key} {NEEDLESS_EDITION}")
+        return UserError(
+            f"{key} is needless, as a run that resumes reads its data as it always has. Remove it."
+        )
     parent, _, leaf = key.rpartition(".")
     if leaf in ported.REPLACEMENTS:
         return UserError(

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from jaxmem.config.defaults import DATA_KEYS, NEEDLESS_EDITION
+from jaxmem.config.defaults import DATA_KEYS
 from jaxmem.data import paths, splits
 from jaxmem.data.shards.counts import EXACT
 from jaxmem.data.shards.sharded import Sharded
@@ -65,8 +65,6 @@ def check_data(data: Data) -> None:
     if not isinstance(data, Mapping):
         raise UserError(f'data must be like dict(name="digit_strips", split="test"), not {data!r}.')
     for key, value in data.items():
-        if key == "edition":
-            raise UserError(f"data.edition {NEEDLESS_EDITION}")
         if value and key not in DATA_KEYS and key != "holdout_from":
             raise unknown("data option", key, DATA_KEYS)
     if not data.get("name") and not data.get("path"):

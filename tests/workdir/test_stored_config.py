@@ -139,7 +139,7 @@ def test_an_older_run_keeps_its_holdout_wherever_its_data_is_named(project, tmp_
 def test_an_edition_is_said_to_be_needless():
     with pytest.raises(UserError, match=r"input\.data\.edition is needless"):
         load_config(TOY, {"input.data.edition": 2})
-    with pytest.raises(UserError, match=r"data\.edition is needless"):
+    with pytest.raises(UserError, match="Unknown data option 'edition'"):
         open_source(dict(name="digit_strips", edition=2))
 
 
