@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 
 from jaxmem.config import load_config
 from jaxmem.errors import UserError
@@ -22,8 +23,10 @@ from jaxmem.planner.targets import Target, memory_stat
 from jaxmem.runtime import cli, devices, resident
 from jaxmem.step.builder import Step
 from jaxmem.step.settings import with_data
+from jaxmem.step.state import TrainState
 
-_STEPS = 3
+_NOISE = 10_007
+"""How many random numbers made-up arrays repeat. It is prime, so that their rows differ."""
 
 
 def measure(row: Row, spec: str, overrides: dict[str, Any], environment: dict[str, str]) -> None:
@@ -62,14 +65,41 @@ def _why_failed(child: subprocess.CompletedProcess[str]) -> str:
     return errors[-1][:300].removeprefix("error: ")
 
 
-def _made_up(like: jax.ShapeDtypeStruct) -> jax.Array:
-    """Returns an array of the state. The real `init` would leave its compiler's memory behind."""
-    values = np.full(like.shape, 0.01).astype(like.dtype)
-    return jax.device_put(values, like.sharding, may_alias=False)
+def _made_up_state(step: Step) -> TrainState:
+    """Returns a state of any values. The real `init` would leave its compiler's memory behind.
+
+    Weights are random, because a GPU multiplies constants with less power, and so faster.
+    """
+    noise = np.random.default_rng(0).normal(0, 0.02, _NOISE).astype(np.float32)
+    constant = np.full(_NOISE, 0.01, np.float32)
+
+    def weights(like: jax.ShapeDtypeStruct) -> jax.Array:
+        return _repeated(noise if like.ndim > 1 else constant, like)
+
+    variables = jax.tree.map(weights, step.state.variables)
+    others = jax.tree.map(lambda x: _repeated(constant, x), step.state._replace(variables=None))
+    return step.chunks.split(others._replace(variables=variables))
+
+
+def _repeated(values: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Returns an array whose every shard repeats `values`. Each host makes only its own."""
+    sharding = like.sharding
+    shard = np.resize(values.astype(like.dtype), sharding.shard_shape(like.shape))
+    places = [
+        SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+        for device in sharding.addressable_devices
+    ]
+    shards = [jax.device_put(shard, place, may_alias=False) for place in places]
+    return jax.make_array_from_single_device_arrays(like.shape, sharding, shards)
 
 
 def _made_up_batch(step: Step) -> Any:
-    rows = {name: np.ones(x.shape, x.dtype) for name, x in step.batches.piece.items()}
+    """Returns random pixels, and ones for all else, which are valid as labels and as tokens."""
+    count = len(step.batches.pieces[0])
+    rows = {name: np.ones((count, *x.shape[1:]), x.dtype) for name, x in step.batches.piece.items()}
+    if "image" in rows:
+        pixels = np.random.default_rng(0).integers(256, size=_NOISE).astype(rows["image"].dtype)
+        rows["image"] = np.resize(pixels, rows["image"].shape)
     if step.trainer.extend_batch:
         rows |= step.trainer.extend_batch(step.config.seed, 0, np.array(step.batches.pieces[0]))
     return jax.block_until_ready(step.batches.send([rows] * step.batches.pieces.passes))
@@ -90,13 +120,16 @@ def _main() -> int:
     return 0
 
 
-def run_steps(step: Step, run: Callable[..., Any]) -> tuple[int, float]:
-    """Returns the peak bytes of a device, and a step's seconds. It needs a fresh process."""
-    local = list(step.mesh.devices)
+def run_steps(step: Step, run: Callable[..., Any], count: int = 3) -> tuple[int, float]:
+    """Runs `count` steps, and returns the peak bytes of this host's devices and a step's seconds.
+
+    It needs a fresh process. All hosts call it together.
+    """
+    local = [x for x in step.mesh.devices if x.process_index == jax.process_index()]
     on_cpu = local[0].platform == "cpu"
     # The compilers and their output stay in a CPU's memory, and are no part of the step.
     baseline = resident.restart() if on_cpu else 0
-    state = jax.block_until_ready(step.chunks.split(jax.tree.map(_made_up, step.state)))
+    state = jax.block_until_ready(_made_up_state(step))
     waiting = 0 if step.batches.in_pieces else step.config.prefetch_to_device
     batches = [_made_up_batch(step) for _ in range(1 + waiting)]
     if on_cpu:
@@ -104,9 +137,9 @@ def run_steps(step: Step, run: Callable[..., Any]) -> tuple[int, float]:
 
     rates = np.zeros(step.optimizer.rate_count, np.float32)
     seconds = []
-    for index in range(_STEPS):
+    for index in range(count):
         began = time.perf_counter()
-        controls = step.controls(index, _STEPS, rates)
+        controls = step.controls(index, count, rates)
         state, _ = jax.block_until_ready(run(state, batches[0], controls))
         seconds.append(time.perf_counter() - began)
     step_seconds = statistics.median(seconds[1:])  # The first step warms up.

@@ -7,6 +7,7 @@ import shlex
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from jaxmem.errors import RunFailed, UserError, unknown
@@ -104,8 +105,16 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def writable(text: str) -> Path:
+    """The type of a flag that takes a file to write."""
+    path = Path(text).expanduser()
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write {text}; give a file in an existing folder")
+    return path
+
+
 def add_devices(parser: Parser) -> None:
-    """Adds the flags that `train` and `eval` share."""
+    """Adds the flags that `train`, `eval` and `check` share."""
     parser.add_argument("--fake_devices", type=positive, metavar="N", help="run on N CPU devices")
     group = parser.add_argument_group(
         "many hosts (found unaided under Slurm, Open MPI and on TPUs)"

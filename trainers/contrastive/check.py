@@ -1,0 +1,26 @@
+"""What `python -m jaxmem.check` measures: SigLIP B/16 with three layers in each tower.
+
+The batch is one device's, and takes a few GiB. With `cpu=True` everything is far smaller.
+"""
+
+from ml_collections import ConfigDict
+
+from jaxmem.config import base_config, parse_arg
+
+
+def get_config(arg: str | None = None) -> ConfigDict:
+    on_cpu = parse_arg(arg, cpu=False).cpu
+    config = base_config(trainer="contrastive")
+    config.input.pp = "value_range(-1,1)"
+    config.grad_clip_norm = 1.0
+    config.model.image.depth = 3
+    config.model.text.depth = 3
+    config.memory.remat = "full"
+    if on_cpu:
+        config.input.batch_size = 32
+        config.model.image.update(variant="mu/16")
+        config.model.text.update(variant="mu")
+    else:
+        config.input.batch_size = 512
+        config.dtype = "bfloat16"
+    return config
