@@ -19,7 +19,7 @@ def get_config(arg: str | None = None) -> ConfigDict:
         config.input.batch_size = 32
         config.model.variant = "mu/16"
     else:
-        config.input.batch_size = 768
+        config.input.batch_size = 448
         config.model.variant = "S/16"
         config.dtype = "bfloat16"
     return config
