@@ -1,4 +1,4 @@
-"""Times jaxmem's kernels on this machine's accelerators. `python -m jaxmem.check` proves them right.
+"""Times jaxmem's kernels on accelerators. `python -m jaxmem.check` tests their results.
 
 `losses` and `attention` race jaxmem's own forms. `transformers` races PyTorch on one GPU, and needs
 the extra `oracles`. `siglip-kernel` needs the package of that name.

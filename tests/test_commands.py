@@ -71,8 +71,11 @@ def test_the_readmes_other_commands_run(tmp_path):
 
 @pytest.mark.full
 @pytest.mark.slow
-def test_the_accelerator_checks_run_in_their_reduced_form():
-    argv = sys.executable, ROOT / "benchmarks" / "accelerator.py", "--reduced"
+@pytest.mark.parametrize(
+    ("race", "contender"), [("losses", "ppermute, tile 32"), ("attention", "blockwise")]
+)
+def test_the_races_run_in_their_reduced_form(race, contender):
+    argv = sys.executable, ROOT / "benchmarks" / "race.py", race, "--reduced"
     done = subprocess.run(argv, capture_output=True, text=True, env=environment())
     assert done.returncode == 0, done.stdout + done.stderr
-    assert (done.stdout.count("allowed"), done.stdout.count("ms measured")) == (4, 7)
+    assert re.search(rf"{contender} +[\d.]+ ms", done.stdout)

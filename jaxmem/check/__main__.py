@@ -60,11 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     runner = Runner(team, args.fake_devices, args.workdir, args.time_limit)
     hardware = runner.hardware()
     _log.info("Checking %s.", table.devices_of(hardware.details))
-    outcomes = {}
-    for number, name in enumerate(names, 1):
-        _log.info("[%d of %d] %s ...", number, len(names), name)
-        outcomes[name] = runner.run(name)
-        _log.info("  %s, in %.0f s", outcomes[name].status, outcomes[name].seconds)
+    outcomes = runner.run(names, hardware.details)
 
     if team.leads:
         notes = list(hardware.notes)

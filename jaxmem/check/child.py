@@ -42,6 +42,8 @@ def _outcome(args: argparse.Namespace) -> Outcome:
     if args.name == catalog.HARDWARE:
         return hardware.describe(args.fake_devices)
     check = catalog.CHECKS[args.name]
+    if not check.is_timed:
+        devices.leave_gpus_free()  # Other checks may be running.
     found = devices.start(args.fake_devices, 0 if check.is_timed else hardware.CPU_DEVICES)
     function = pkgutil.resolve_name(f"jaxmem.check.{check.function}")
     return function(Bench(found, args.folder), *check.arguments)

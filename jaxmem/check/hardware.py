@@ -9,10 +9,11 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import psutil
 
 from jaxmem.check.outcome import Outcome
+from jaxmem.data.loader.workers import cores
 from jaxmem.errors import UserError
+from jaxmem.planner.targets import host_memory
 from jaxmem.runtime import devices
 
 CPU_DEVICES = 4
@@ -40,8 +41,8 @@ def describe(fake_devices: int | None) -> Outcome:
         "processes": jax.process_count(),
         "fake": bool(fake_devices),
         "pool_bytes": (own.memory_stats() or {}).get("bytes_limit"),
-        "host_bytes": psutil.virtual_memory().total,
-        "cores": os.cpu_count(),
+        "host_bytes": host_memory(),
+        "cores": cores(),
         "versions": _versions(),
         "environment": variables,
     }

@@ -25,7 +25,7 @@ def config_with(bench: Bench, settings: Mapping[str, Any]) -> ConfigDict:
 
     width = 32 if bench.on_cpu else 256
     tower = dict(width=width, depth=2, mlp_dim=4 * width, num_heads=4)
-    config.model.image.update(tower, res=SIDE, patch_size=8)
+    config.model.image.update(tower, res=SIDE, patch_size=8, pool_type="gap")
     config.model.text.update(tower, vocab_size=VOCABULARY, max_len=TOKENS)
 
     config.lr = 0.01

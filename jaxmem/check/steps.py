@@ -13,6 +13,7 @@ from jaxmem.check.outcome import Bench, Figure, Outcome
 from jaxmem.loop.memory import compile_if_it_fits
 from jaxmem.runtime import devices
 from jaxmem.step.builder import Step
+from jaxmem.trainer import Variables
 
 _STEPS = 2  # The second one reads what the first has stored.
 _EXACT = 1e-4
@@ -57,7 +58,7 @@ def _train(bench: Bench, settings: Mapping[str, Any]) -> dict[str, Any]:
     with jax.default_matmul_precision("highest" if config.dtype == "float32" else "default"):
         step = Step(config, bench.devices)
         run = compile_if_it_fits(step, force=True).run
-    state = step.initializer.state()
+    state = step.initializer.state(_weights(step))
     rates = np.ones(step.optimizer.rate_count, np.float32)
     scalars = []
     for index in range(_STEPS):
@@ -69,6 +70,17 @@ def _train(bench: Bench, settings: Mapping[str, Any]) -> dict[str, Any]:
         "moments": [x for x in optimizer if jnp.issubdtype(x.dtype, jnp.floating)],
         "weights": state.variables.params,
     }
+
+
+def _weights(step: Step) -> Variables:
+    """Returns random weights, which saves compiling the model's own `init`."""
+    rng = np.random.default_rng(0)
+
+    def draw(path: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:
+        mean = 1 if path[-1].key == "scale" else 0
+        return rng.normal(mean, 0.05, like.shape).astype(like.dtype)
+
+    return jax.tree.map_with_path(draw, step.state.variables)
 
 
 def _batch(step: Step, index: int) -> Any:
