@@ -20,7 +20,7 @@ def plan(config, *flags, status=0, environment=None):
         )
         assert done.returncode == status, done.stderr
         assert all(
-            x.startswith(("Compiling", "Estimating", "  took", "Measuring"))
+            x.startswith(("Compiling", "Estimat", "  took", "Measuring"))
             for x in done.stderr.splitlines()
         )
         document = json.loads(out.read_text())

@@ -10,6 +10,7 @@ from jaxmem.config.load import override
 from jaxmem.config.values import plain
 from jaxmem.data.opening import open_for_training
 from jaxmem.errors import UserError
+from jaxmem.planner.cache import Cache
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.report import table
 from jaxmem.planner.row import Row
@@ -29,7 +30,8 @@ def fastest(config: ConfigDict, devices: int, overrides: Collection[str]) -> Con
         )
     sweep.cases(complete, [target], (), None, "fit")
     # Hosts tune their kernels together, so none may skip a compile that it remembers.
-    planner = Planner(cache=None) if jax.process_count() > 1 else Planner()
+    cache = None if jax.process_count() > 1 else Cache()
+    planner = Planner(cache, sizes_evaluators=False)
     rows = fit.search(planner, complete, target, fit.chosen_by_user(overrides))
     answer = next((row for row in rows if row.answer), None)
     if answer is None:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from ml_collections import ConfigDict
 
 from jaxmem.config import load_config
+from jaxmem.config.load import override
 from jaxmem.planner import measure
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.report import comparison, page, table
@@ -46,6 +47,7 @@ def run(
         planner.expect([case.config for case in cases if not case.error], only_loss=bool(args.only))
 
     rows: list[Row] = []
+    advised: set[str] = set()  # It takes a trace, so each card gets that advice once.
     status = 0
     for case in cases:
         found = _plan_case(planner, case, args)
@@ -54,21 +56,27 @@ def run(
             whole_run.add_to(row, case.config, case.target.price)
             if args.measure and row.peak_bytes and (row.answer or not search):
                 measure.measure(row, args.config, args.overrides, for_measuring)
+        if not args.only and case.target.name not in advised:
+            for row in found:
+                if row.step_seconds and (row.answer or not search):
+                    planner.add_dtype_advice(row, _config_of(row, case), case.target)
+                    advised.add(case.target.name)
         if search and not any(row.answer for row in found):
             status = 1
         rows += found
 
     print(table.render(rows))
-    for row in rows:
-        if row.answer:
-            print(_how_to_train(args, row, config.input.batch_size))
+    commands = [_how_to_train(args, row, config.input.batch_size) for row in rows if row.answer]
+    for command in commands:
+        print(command)
     conclusions = comparison.conclusions(rows, cases[0].settings, search)
     for paragraph in conclusions:
         print("\n" + textwrap.fill(paragraph, 100, break_on_hyphens=False))
     if args.json:
         args.json.write_text(_as_json(rows))
     if args.report:
-        args.report.write_text(page.render(rows, args.config, conclusions), encoding="utf-8")
+        html = page.render(rows, args.config, conclusions, commands)
+        args.report.write_text(html, encoding="utf-8")
     return status
 
 
@@ -104,6 +112,12 @@ def _plan_case(planner: Planner, case: sweep.Case, args: argparse.Namespace) -> 
     if row.fits is False:
         row.notes.append(fit.advice(planner, config, target, row))
     return [row]
+
+
+def _config_of(row: Row, case: sweep.Case) -> ConfigDict:
+    """Returns the config that a row was compiled from, with what a search chose."""
+    chosen = {key: value for key, value in row.settings.items() if key not in case.settings}
+    return override(case.config, chosen | {"input.batch_size": row.batch_size})
 
 
 def _how_to_train(args: argparse.Namespace, answer: Row, configured_batch: int) -> str:

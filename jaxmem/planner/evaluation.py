@@ -26,6 +26,8 @@ from jaxmem.trainer import Variables
 
 _DOUBT = 4
 """A program is not compiled if it could not matter at this many times its estimate."""
+_DOUBT_OF_ORDER = 2
+"""Estimates err alike, so one that is this many times smaller than another stays the smaller."""
 
 
 class _Call(NamedTuple):
@@ -93,9 +95,13 @@ class EvaluatorPlan:
                 compiled, and `eval_bytes` stays None.
         """
         row.notes += self.notes
+        limit = row.limit if row.capacity_bytes else 0
         compiled = set()
+        surely_smaller = 0.0
         for name, traced, beside, estimate in sorted(self._calls, key=lambda x: -x.estimate):
             if self._resident + _DOUBT * estimate < max(harmless, row.eval_bytes or 0):
+                break
+            if estimate < surely_smaller and self._resident + _DOUBT * estimate < limit:
                 break
             identity = fingerprint(traced), beside
             if identity in compiled:
@@ -108,6 +114,8 @@ class EvaluatorPlan:
                 row.notes.append(_unplanned(name, footprint.refusal))
             if footprint.peak is None:
                 continue
+            least = min(estimate, footprint.peak + beside)
+            surely_smaller = max(surely_smaller, least / _DOUBT_OF_ORDER)
             peak = self._resident + footprint.peak + beside
             if peak > (row.eval_bytes or 0):
                 row.eval_bytes, row.eval_name = peak, name

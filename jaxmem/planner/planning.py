@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import logging
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,7 +20,7 @@ from jaxmem import trees
 from jaxmem.config.load import override
 from jaxmem.config.values import plain
 from jaxmem.errors import UserError
-from jaxmem.planner import costs
+from jaxmem.planner import advice, costs
 from jaxmem.planner.breakdown import Built, step_row
 from jaxmem.planner.cache import Cache, fingerprint
 from jaxmem.planner.compiled.footprint import Footprint, compile_traced
@@ -27,6 +29,7 @@ from jaxmem.planner.row import Row
 from jaxmem.planner.targets import Target, host_memory
 from jaxmem.planner.traced.arithmetic import equations
 from jaxmem.planner.traced.estimate import Estimate
+from jaxmem.runtime import hosts, plugins
 from jaxmem.step import ignored
 from jaxmem.step.builder import Step
 from jaxmem.step.settings import build_trainer
@@ -55,11 +58,13 @@ class Planner:
 
     Attributes:
         cache: The compiles of this and earlier runs, or None to remember nothing.
+        sizes_evaluators: Whether to compile evaluators that are far from filling the device.
         count: How many compiles have been asked for, remembered ones included.
         total: How many there will be, in words, if that is known.
     """
 
     cache: Cache | None = dataclasses.field(default_factory=Cache)
+    sizes_evaluators: bool = True
     count: int = 0
     total: str = ""
     _estimates: dict[str, Estimate] = dataclasses.field(default_factory=dict)
@@ -80,9 +85,11 @@ class Planner:
         traces = [program.traced for program in step.programs().values()]
         row = self._row(traces, config, target, lambda: self._compile_step(step, target))
         row.notes += ignored.notes(step)
+        row.capacity_bytes = target.capacity()
         if row.peak_bytes is not None:
             compile_evaluator = functools.partial(self._compile_evaluator, step, target)
-            EvaluatorPlan(step).add_to(row, compile_evaluator)
+            EvaluatorPlan(step).add_to(row, compile_evaluator, self._harmless(row))
+            row.decode_cores = advice.decode_cores(row, step, target.card)
         row.judge(target.capacity())
         if target.present:
             row.judge_host(host_memory(), min(target.count, target.card.devices_per_host))
@@ -100,15 +107,31 @@ class Planner:
         row.capacity_bytes = target.capacity()
         return row
 
-    def estimate(self, config: ConfigDict, target: Target) -> Estimate:
-        """Returns a rough plan, from tracing alone."""
+    def estimate(
+        self, config: ConfigDict, target: Target, witness: Estimate | None = None
+    ) -> Estimate:
+        """Returns a rough plan, from tracing alone.
+
+        `witness` is this process's estimate of the same run with other settings. While that and
+        the trainer's file stay the same, an estimate that an earlier plan made is not traced again.
+        """
         key = _describe(config, target)
-        if key not in self._estimates:
+        if key in self._estimates:
+            return self._estimates[key]
+        cache = self.cache if witness else None
+        lasting_key = key, witness, _trainer_source(config)
+        found = cache.get(lasting_key) if cache else None
+        if found:
+            estimate = Estimate(**found)
+        else:
             if time.monotonic() - self._last_logged > _PATIENCE_SECONDS:
                 number = len(self._estimates) + 1
                 self._say("Estimating setting %d for %s, without compiling ...", number, target)
-            self._estimates[key] = Estimate.of(self._build(config, target), target.card)
-        return self._estimates[key]
+            estimate = Estimate.of(self._build(config, target), target.card)
+            if cache:
+                cache.put(lasting_key, estimate._asdict())
+        self._estimates[key] = estimate
+        return estimate
 
     def estimate_evaluators(self, config: ConfigDict, target: Target) -> int:
         """Returns roughly the most that an evaluator takes beyond the state, from tracing alone."""
@@ -133,7 +156,7 @@ class Planner:
         other = with_device_batch(config, target, half if half > unit else 2 * examples)
         with contextlib.suppress(UserError):  # The trainer may refuse that batch.
             here = self.estimate(config, target)
-            there = self.estimate(other, target)
+            there = self.estimate(other, target, witness=here)
             if row.peak_bytes - here.resident < 2 * here.temporaries:
                 peak = there.corrected(here, row).peak
             else:  # The difference is the kernels' workspace, which does not grow.
@@ -145,6 +168,22 @@ class Planner:
         loss = self.loss(config, target)
         row.loss_bytes = loss.loss_bytes
         row.loss_peak_bytes = loss.loss_peak_bytes
+
+    def add_dtype_advice(self, row: Row, config: ConfigDict, target: Target) -> None:
+        """Notes what 16 bits would save, if the run is in float32 and that is much."""
+        dtype = advice.faster_dtype(config, target.card)
+        if not (dtype and row.step_seconds):
+            return
+        with contextlib.suppress(UserError):  # The trainer may refuse that dtype.
+            here = self.estimate(config, target)
+            there = self.estimate(override(config, {"dtype": dtype}), target, witness=here)
+            row.notes += advice.on_dtype(dtype, there.seconds / here.seconds)
+
+    def _harmless(self, row: Row) -> int:
+        """Returns a peak up to which evaluators need no compile. All hosts get the same."""
+        if self.sizes_evaluators:
+            return 0
+        return min(mib for (mib,) in hosts.everyone(row.limit >> 20)) << 20
 
     def _build(self, config: ConfigDict, target: Target) -> Step:
         """Returns the step. The last is kept, so that its estimate and compile share one trace."""
@@ -244,6 +283,10 @@ def set_slope(row: Row, other: Row) -> None:
 
 def _describe(config: ConfigDict, target: Target) -> str:
     return repr((plain(config), str(target), target.card))
+
+
+def _trainer_source(config: ConfigDict) -> bytes:
+    return Path(inspect.getfile(plugins.trainer_module(config.trainer))).read_bytes()
 
 
 def _has_loss_alone(config: ConfigDict) -> bool:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from jaxmem.planner.report import table
+from jaxmem.planner.report import table, verdict
+from jaxmem.planner.report.layout import Table
 from jaxmem.planner.row import Row
 
 _CSS = """
@@ -26,17 +27,29 @@ th, td { padding: 5px 8px; text-align: right; }
 th { color: #52606d; vertical-align: bottom; }
 td { border-top: 1px solid #e4e7eb; white-space: nowrap; }
 th:first-child, td:first-child { text-align: left; }
+.verdict { color: #1f2933; font-size: 22px; font-weight: 600; }
+pre { margin: 0 0 12px; white-space: pre-wrap; overflow-wrap: anywhere; }
 tr.failed { background: #fef3f2; color: #b42318; }
 tr.answer { background: #ecfdf3; font-weight: 600; }
 """
 
 
-def render(rows: Sequence[Row], title: str, conclusions: Sequence[str] = ()) -> str:
-    """Returns a page with the tables, the plots that these rows have data for, and the remarks."""
+def render(
+    rows: Sequence[Row], title: str, conclusions: Sequence[str] = (), commands: Sequence[str] = ()
+) -> str:
+    """Returns a page: the verdict, the tables, the plots that these rows allow, and the remarks."""
     from jaxmem.planner.report import plots  # Matplotlib is slow to import.
 
-    said = "".join(f"<p>{escape(sentence)}</p>\n" for sentence in conclusions)
-    sections = {"Summary": said + _table(table.summary(rows), rows)}
+    headline, *reasons = verdict.sentences(rows)
+    opening = f'<p class="verdict">{escape(headline)}</p>\n' + _paragraphs([*reasons, *conclusions])
+    opening += "".join(f"<pre>{escape(command.strip())}</pre>\n" for command in commands)
+    summary = _paragraphs([table.shared_settings(rows)]) + _table(table.summary(rows), rows)
+    sections = {"Verdict": opening, "Summary": summary}
+
+    costs = plots.costs(rows)
+    if costs:
+        whole_runs = _table(table.whole_runs(rows), [row for row in rows if row.run_hours])
+        sections["The whole run"] = _wide(costs) + whole_runs
 
     timed = table.timed(rows)
     if timed:
@@ -53,7 +66,8 @@ def render(rows: Sequence[Row], title: str, conclusions: Sequence[str] = ()) -> 
         )
         sections["Memory against time"] = f"{lead}{_wide(tradeoff)}<ol>\n{key}</ol>"
 
-    scaling = plots.scaling(rows)
+    has_several_counts = len({row.devices for row in rows}) > 1
+    scaling = plots.scaling(rows) if has_several_counts else None
     if scaling:
         searched = any(row.answer for row in rows)
         lead = "<p>Each point is the search's answer, if it has one.</p>" if searched else ""
@@ -87,11 +101,15 @@ def _wide(html: str) -> str:
     return f'<div class="wide">{html}</div>'
 
 
+def _paragraphs(texts: Iterable[str]) -> str:
+    return "".join(f"<p>{escape(text)}</p>\n" for text in texts if text)
+
+
 def _items(texts: Iterable[str]) -> str:
     return "".join(f"<li>{escape(text)}</li>\n" for text in texts)
 
 
-def _table(contents: table.Table, rows: Sequence[Row]) -> str:
+def _table(contents: Table, rows: Sequence[Row]) -> str:
     """Returns the table, with each line coloured by the verdict of its row."""
     headings = "".join(f"<th>{escape(text)}</th>" for text in contents.headings)
     lines = [f"<tr>{headings}</tr>"]

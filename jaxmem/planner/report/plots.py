@@ -17,16 +17,20 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from jaxmem.planner.report import table
 from jaxmem.planner.row import PARTS, Row, part_label
 from jaxmem.runtime import units
 
 _INK = "#1f2933"
 _FAINT = "#e4e7eb"
+_GREY = "#cbd2d9"
 _RED = "#b42318"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#52606d")
 _MARKERS = ("o", "s", "D", "^", "v", "P", "X", "h")
 _DASHES = ((), (5, 3), (1.5, 2.5))
 _CAPACITY: dict[str, Any] = dict(color=_RED, linewidth=1.3, linestyle=(0, (4, 2)))
+_MARGIN: dict[str, Any] = dict(facecolor=_RED, alpha=0.12, linewidth=0)
+_RANGE: dict[str, Any] = dict(color=_INK, linewidth=1.2, marker="|", markersize=8)
 _MEASURED: dict[str, Any] = dict(color=_INK, marker="D", markersize=4, linestyle="none")
 _FRONT: dict[str, Any] = dict(
     color=_INK, linewidth=1, marker="o", markersize=13, markerfacecolor="none"
@@ -153,16 +157,19 @@ def _scaling_axes(axes: Axes, rows: Sequence[Row], field: str) -> None:
     if field == "peak_bytes" and capacities:
         on_most_devices = capacities[max(capacities)]
         if on_most_devices < _OFF_SCALE * max(sizes):
-            _draw_capacity(axes, capacities)
+            _draw_capacity(axes, capacities, rows[0].margin)
             sizes += capacities.values()
     _size_axis(axes, min(sizes), max(sizes))
 
 
-def _draw_capacity(axes: Axes, by_count: dict[int, int]) -> None:
+def _draw_capacity(axes: Axes, by_count: dict[int, int], margin: float) -> None:
     x, y = zip(*sorted(by_count.items()), strict=True)
-    axes.plot([x[0] / 1.25, *x, x[-1] * 1.25], [y[0], *y, y[-1]], **_CAPACITY)
+    across = [x[0] / 1.25, *x, x[-1] * 1.25]
+    capacities = np.array([y[0], *y, y[-1]])
+    axes.plot(across, capacities, **_CAPACITY)
+    axes.fill_between(across, (1 - margin) * capacities, capacities, **_MARGIN)
     above: dict[str, Any] = dict(xytext=(0, 4), textcoords="offset points", ha="right")
-    axes.annotate("capacity", (x[-1] * 1.2, y[-1]), color=_RED, **above)
+    axes.annotate("capacity and margin", (x[-1] * 1.2, y[-1]), color=_RED, **above)
 
 
 def _size_axis(axes: Axes, low: int, high: int) -> None:
@@ -273,6 +280,7 @@ def stacks(rows: Sequence[Row]) -> str | None:
     heights = [0.9 + (0.14 + 0.16 * lines) * len(group) for group in by_target.values()]
     with _style():
         keys: dict[str, Any] = {part_label(p): Patch(color=c) for p, c in colours.items()}
+        keys["margin, which must stay free"] = Patch(**_MARGIN)
         keys["capacity"] = Line2D([], [], **_CAPACITY)
         if any(row.measured_bytes for row in rows):
             keys["measured peak"] = Line2D([], [], **_MEASURED)
@@ -330,6 +338,8 @@ def _stack_panel(axes: Axes, rows: Sequence[Row], colours: dict[str, str]) -> No
     if near:
         edges = [(size, y + side) for y, size in near.items() for side in (-0.5, 0.5)]
         axes.plot(*zip(*edges, strict=True), **_CAPACITY)
+        for y, capacity in near.items():
+            axes.fill_between([rows[y].limit, capacity], y - 0.5, y + 0.5, zorder=2, **_MARGIN)
     elif capacities:
         title += f"; capacity {units.memory(min(capacities.values()))} is off the scale"
     right = max(1, 1.3 * max(ends), 1.05 * max(near.values(), default=0))
@@ -338,6 +348,47 @@ def _stack_panel(axes: Axes, rows: Sequence[Row], colours: dict[str, str]) -> No
     axes.set_xticks(_round_sizes(right))
     axes.set(xlim=(0, right), ylim=(len(rows) - 0.5, -0.5))
     axes.xaxis.set_major_formatter(ticker.FuncFormatter(_tick))
+    axes.tick_params(axis="y", length=0)
+    axes.grid(axis="x")
+
+
+def costs(rows: Sequence[Row]) -> str | None:
+    """Plots each run's hours and cost with their ranges, or returns None if no row has hours."""
+    runs = [row for row in rows if row.run_hours and row.run_hours_range]
+    if not runs:
+        return None
+    labels = [textwrap.fill(table.name(row, rows), 48, max_lines=3) for row in runs]
+    lines = max(label.count("\n") + 1 for label in labels)
+    panels = {"hours": [(row.run_hours, row.run_hours_range) for row in runs]}
+    if any(row.run_cost_range for row in runs):
+        panels["cost"] = [(row.run_cost, row.run_cost_range) for row in runs]
+    with _style():
+        keys: dict[str, Any] = {"prediction": Patch(color=_COLOURS[0])}
+        if any(row.fits is False for row in runs):
+            keys["does not fit"] = Patch(color=_GREY)
+        keys["range"] = Line2D([], [], **_RANGE)
+        figure = _figure(0.9 + (0.2 + 0.16 * lines) * len(runs), keys)
+        all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+        for axes, (title, bars) in zip(all_axes, panels.items(), strict=True):
+            axes.set_title(f"{title} (predicted)")
+            _cost_panel(axes, runs, bars)
+        all_axes[0].set_yticks(range(len(runs)), labels, fontsize=8.5)
+        return _svg(figure)
+
+
+def _cost_panel(
+    axes: Axes, rows: Sequence[Row], bars: Sequence[tuple[float | None, list[float] | None]]
+) -> None:
+    """Draws for each row a bar of its figure, and a line through its range."""
+    for y, (row, (value, ends)) in enumerate(zip(rows, bars, strict=True)):
+        if value is None or ends is None:
+            continue
+        axes.barh(y, value, 0.62, color=_GREY if row.fits is False else _COLOURS[0])
+        axes.plot(ends, [y, y], **_RANGE)
+        beside: dict[str, Any] = dict(xytext=(6, 0), textcoords="offset points", va="center")
+        axes.annotate(f"{units.figure(value)} ({table.span(ends)})", (ends[-1], y), **beside)
+    highest = max(ends[-1] for _, ends in bars if ends)
+    axes.set(xlim=(0, 1.8 * highest or 1), ylim=(len(rows) - 0.5, -0.5))
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")
 

@@ -1,23 +1,18 @@
 """Rows as text."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-import tabulate
-
+from jaxmem.planner.advice import DECODED_SIDE, IMAGES_A_CORE
+from jaxmem.planner.report.layout import Table, folded, wrapped
 from jaxmem.planner.row import PARTS, Row, part_label
 from jaxmem.planner.timing.schedule import TIME_PARTS
 from jaxmem.runtime import units
 
+_WIDEST_IDENTITY = 72  # Wider columns of targets and settings give way to numbers, with a key.
 _Column = tuple[str, Callable[[Row], str | None]]
 """A heading, and a function that gives a row's cell, or None if the row has no such figure."""
-
-
-class Table(NamedTuple):
-    """Texts to show. `cells` has a list for each line."""
-
-    headings: list[str]
-    cells: list[list[str]]
 
 
 def _column(title: str, field: str, show: Callable[[Any], str] = units.memory) -> _Column:
@@ -42,13 +37,47 @@ def _verdict(row: Row) -> str | None:
     return f"{verdict} <- answer" if row.answer else verdict
 
 
+def span(ends: Sequence[float]) -> str:
+    """Formats a range of hours or of costs."""
+    return " to ".join(map(units.figure, ends))
+
+
+def _pairs(settings: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def _shared(rows: Sequence[Row]) -> dict[str, Any]:
+    """Returns the settings that are the same in all rows."""
+    first, *others = (row.settings for row in rows)
+    return {
+        key: value
+        for key, value in first.items()
+        if all(key in other and other[key] == value for other in others)
+    }
+
+
+def shared_settings(rows: Sequence[Row]) -> str:
+    """Returns a sentence with the settings that no table has a column for, if there are any."""
+    pairs = _pairs(_shared(rows))
+    return f"Planned with {', '.join(pairs)}." if pairs else ""
+
+
+def name(row: Row, rows: Sequence[Row]) -> str:
+    """Returns what tells a row from the others."""
+    shared = _shared(rows)
+    batch = [f"batch {row.batch_size:,}"] if row.batch_size else []
+    own = {key: value for key, value in row.settings.items() if key not in shared}
+    return ", ".join([row.hardware, *batch, *_pairs(own)])
+
+
 def _identity(rows: Sequence[Row]) -> list[_Column]:
     """Returns the columns that tell the rows apart, with which every table begins."""
 
     def setting(key: str) -> _Column:
         return key, lambda row: str(row.settings[key]) if key in row.settings else None
 
-    keys = dict.fromkeys(key for row in rows for key in row.settings)
+    shared = _shared(rows)
+    keys = dict.fromkeys(key for row in rows for key in row.settings if key not in shared)
     return [
         ("target", lambda row: row.hardware),
         _count_column("batch", "batch_size"),
@@ -80,17 +109,20 @@ def summary(rows: Sequence[Row]) -> Table:
         _count_column("collectives", "collective_count"),
         _column("measured peak", "measured_bytes"),
     ]
+    if all(row.devices == 1 for row in rows):
+        figures = [(title, cell) for title, cell in figures if title not in ("sent", "collectives")]
     return _table(rows, [*_identity(rows), *figures])
 
 
 def breakdown(rows: Sequence[Row]) -> Table:
     """Returns the table of parts."""
 
-    def part(name: str) -> _Column:
-        return _column(part_label(name), "parts", lambda parts: units.memory(parts[name]))
+    def part(key: str) -> _Column:
+        return _column(part_label(key), "parts", lambda parts: units.memory(parts[key]))
 
     slope = _column("fixed*", "fixed_bytes"), _column("per example*", "bytes_per_example")
-    return _table([row for row in rows if row.parts], [*_identity(rows), *map(part, PARTS), *slope])
+    used = [key for key in PARTS if any(row.parts and row.parts[key] for row in rows)]
+    return _table([row for row in rows if row.parts], [*_identity(rows), *map(part, used), *slope])
 
 
 def timed(rows: Sequence[Row]) -> list[Row]:
@@ -109,38 +141,48 @@ def times(rows: Sequence[Row]) -> Table:
         _column("measured step", "measured_step_seconds", units.seconds),
         _column("examples/s", "examples_per_second", units.figure),
         _column("MFU", "mfu", "{:.0%}".format),
-        _column("hours", "run_hours", units.figure),
-        _column("cost", "run_cost", units.figure),
+        _count_column("cores to decode", "decode_cores"),
     ]
     return _table(timed(rows), columns)
+
+
+def whole_runs(rows: Sequence[Row]) -> Table:
+    """Returns the table of hours and costs."""
+    figures = [
+        _count_column("steps", "run_steps"),
+        _column("hours", "run_hours", units.figure),
+        _column("range of hours", "run_hours_range", span),
+        _column("cost", "run_cost", units.figure),
+        _column("range of cost", "run_cost_range", span),
+    ]
+    return _table([row for row in rows if row.run_hours], [*_identity(rows), *figures])
 
 
 def time_parts(rows: Sequence[Row]) -> Table:
     """Returns the table of where the time goes."""
 
-    def share(name: str) -> _Column:
+    def share(key: str) -> _Column:
         def cell(row: Row) -> str | None:
             parts = row.time_parts or {}
-            return f"{parts[name] / sum(parts.values()):.0%}" if parts.get(name) else None
+            return f"{parts[key] / sum(parts.values()):.0%}" if parts.get(key) else None
 
-        return name.replace("_", " "), cell
+        return key.replace("_", " "), cell
 
     predicted = [row for row in rows if row.step_seconds]
     return _table(predicted, [*_identity(rows), *map(share, TIME_PARTS)])
 
 
-def runners_up(answer: Row) -> str:
-    """Returns a table of the settings that came next in a search, by what they change."""
+def runners_up(answer: Row) -> Table:
+    """Returns the table of the settings that came next in a search, by what they change."""
     cells = []
     for other in answer.runners_up or ():
-        changes = [
-            f"{key}={x}" for key, x in other["settings"].items() if x != answer.settings[key]
-        ]
+        changes = {key: x for key, x in other["settings"].items() if x != answer.settings[key]}
         slowdown = f"{other['slowdown']:+.1%}"
         origin = "compiled" if other["compiled"] else "estimated"
-        cells.append([" ".join(changes), slowdown, units.memory(other["peak_bytes"]), origin])
-    headings = f"runners-up on {answer.hardware}", "predicted time", "peak", ""
-    return tabulate.tabulate(cells, headings, disable_numparse=True)
+        text = textwrap.fill(" ".join(_pairs(changes)), _WIDEST_IDENTITY)
+        cells.append([text, slowdown, units.memory(other["peak_bytes"]), origin])
+    heading = textwrap.fill(f"runners-up on {answer.hardware}", _WIDEST_IDENTITY)
+    return Table([heading, "predicted time", "peak", ""], cells)
 
 
 def remarks(rows: Sequence[Row]) -> list[str]:
@@ -169,32 +211,66 @@ def remarks(rows: Sequence[Row]) -> list[str]:
         lines.append(
             "Times are predicted from the compiled program, and assume that input keeps up."
         )
+    if any(row.runners_up for row in rows):
+        lines.append("A runner-up is compiled only if it is expected to be clearly faster.")
+    if any(row.decode_cores for row in rows):
+        lines.append(
+            f"'cores to decode' is for each host, at the {IMAGES_A_CORE} JPEGs of {DECODED_SIDE} "
+            "px a second that one core loaded in jaxmem's benchmarks. Images that are stored "
+            "larger, and augmentation, take more."
+        )
+    for examples in dict.fromkeys(row.epoch_examples for row in rows if row.epoch_examples):
+        lines.append(f"An epoch is taken to have {examples:,} examples.")
     if any(row.loss_peak_bytes for row in rows):
         lines.append(
             "On TPUs, 'loss alone' omits on-chip memory; 'loss peak' is the compiler's own peak."
         )
-    for row in rows:
-        name = row.hardware
-        if row.batch_size:
-            name += f", batch {row.batch_size:,}"
-        name += "".join(f", {key}={value}" for key, value in row.settings.items())
-        lines += [f"{name}: {text}" for text in (row.error, *row.notes) if text]
+    return lines + _notes(rows)
+
+
+def _notes(rows: Sequence[Row]) -> list[str]:
+    """Returns the rows' errors and notes. One that all of several rows have is given once."""
+    said = [[text for text in (row.error, *row.notes) if text] for row in rows]
+    common = [text for text in said[0] if len(rows) > 1 and all(text in texts for texts in said)]
+    lines = list(common)
+    for row, texts in zip(rows, said, strict=True):
+        lines += [f"{name(row, rows)}: {text}" for text in texts if text not in common]
     return lines
 
 
 def render(rows: Sequence[Row]) -> str:
-    """Returns the tables and the remarks."""
+    """Returns the tables and the remarks. No table is wider than `layout.WIDTH`."""
+    blocks = [wrapped(shared_settings(rows))]
+    identity = _table(rows, _identity(rows))
+    is_numbered = identity.width > _WIDEST_IDENTITY
+    if is_numbered:
+        key = [wrapped(f"Row {number}: {name(row, rows)}") for number, row in enumerate(rows, 1)]
+        blocks.append("\n".join(key))
+
     titled = [
         ("", summary(rows)),
         ("", breakdown(rows)),
         ("Predicted time:\n", times(rows)),
+        ("The whole run, predicted:\n", whole_runs(rows)),
         ("Where the predicted time goes:\n", time_parts(rows)),
     ]
-    blocks = [
-        title + tabulate.tabulate(cells, headings, disable_numparse=True, stralign="right")
-        for title, (headings, cells) in titled
-        if cells
-    ]
-    blocks += [runners_up(row) for row in rows if row.runners_up]
-    blocks.append("\n".join(remarks(rows)))
-    return "\n\n".join(blocks)
+    for title, table in titled:
+        if table.cells:
+            blocks.append(title + _text(table, identity, is_numbered))
+    blocks += [runners_up(row).text for row in rows if row.runners_up]
+    blocks.append("\n".join(map(wrapped, remarks(rows))))
+    return "\n\n".join(block for block in blocks if block)
+
+
+def _text(table: Table, identity: Table, is_numbered: bool) -> str:
+    """Lays out a table whose first columns are among those of `identity`, which has all rows."""
+    places = [identity.headings.index(x) for x in table.headings if x in identity.headings]
+    leading = len(places)
+    if not is_numbered:
+        return folded(table, leading)
+    numbered = enumerate(identity.columns(places).cells, 1)
+    cells = []
+    for line in table.cells:  # They are in the order of all rows, with some left out.
+        number = next(number for number, names in numbered if names == line[:leading])
+        cells.append([str(number), *line[leading:]])
+    return folded(Table(["row", *table.headings[leading:]], cells), 1)

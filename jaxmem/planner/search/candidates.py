@@ -2,12 +2,12 @@
 
 There are too many to trace them all. So the micro-batch is found along a line, the loss's levers
 are tried one at a time, what offloading inputs or the optimizer would do is worked out from a trace
-without it, and only the other levers are tried in every combination.
+without it, and the other levers are tried in every combination that is not foreseen to be slow.
 """
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -31,6 +31,8 @@ _WORTHWHILE = 0.007
 """The share of a step that a lever must save, to leave its plainest value for speed alone."""
 _HOPELESS = 1.15
 """A setting that takes this many times as long as the best is not worth making fit."""
+_INTERPLAY = 0.03
+"""The share of a step by which two levers together may do better than their sum."""
 
 
 class Setting(dict[str, Any]):
@@ -113,6 +115,10 @@ class Candidates:
         """Returns the config with this setting."""
         return override(self.config, setting)
 
+    def changes(self, setting: Setting) -> dict[str, Any]:
+        """Returns its values that differ from the config's."""
+        return {key: value for key, value in setting.items() if value != self.own[key]}
+
     def guess(self, setting: Setting) -> Estimate:
         """Returns its estimate, corrected by the most similar row: exact, if that is its own.
 
@@ -163,7 +169,7 @@ class Candidates:
 
     def fitting(self, caution: float = 1) -> list[Setting]:
         """Returns the settings that are not compiled and are guessed to fit, the best first."""
-        self._explore(caution)
+        self.explore(caution)
         # A lever that this model ignores gives the same program again.
         seen = {self._estimate(x) for x, row in self.rows.items() if row.peak_bytes}
         found = []
@@ -174,13 +180,18 @@ class Candidates:
                 found.append(setting)
         return found
 
+    def best(self, caution: float) -> Setting | None:
+        """Returns the fastest of the settings tried that fits, or is guessed to."""
+        fitting = (x for x in self._estimates if self.fits(x, caution))
+        return min(fitting, key=self.cost, default=None)
+
     def leanest(self) -> Setting:
         """Returns the smallest of the settings tried, unless the compiler has refused it."""
         if not self._estimates:
             raise next(iter(self._invalid.values()))
         return min(self._estimates, key=lambda x: (self._is_refused(x), self.guess(x).peak))
 
-    def _explore(self, caution: float) -> None:
+    def explore(self, caution: float, after_each: Callable[[], None] = lambda: None) -> None:
         """Estimates the promising settings, each at its best micro-batch, while effort is left."""
         best_cost = math.inf
         for tried, setting in enumerate(self._promising(caution)):
@@ -188,9 +199,33 @@ class Candidates:
             is_required = tried < (3 if best_cost == math.inf else 2)
             is_begun = setting.traced.but(MICROBATCH, self._plainest(MICROBATCH)) in self._traces
             spent = sum(x.equations for x in self._traces.values())
-            if is_required or is_begun or spent < self._effort:
-                for variant in self._sharing_traces(setting):
-                    best_cost = self._find_microbatch(variant, caution, best_cost)
+            is_optional = not (is_required or is_begun)
+            if is_optional and (spent >= self._effort or self._foreseen(setting) > best_cost):
+                continue
+            for variant in self._sharing_traces(setting):
+                best_cost = self._find_microbatch(variant, caution, best_cost)
+            after_each()
+
+    def _foreseen(self, setting: Setting) -> float:
+        """Returns the least seconds that it may take, without tracing it, or 0 if nothing tells.
+
+        It starts from a traced setting that differs in one lever, and adds what the same change of
+        that lever did to another traced setting.
+        """
+        wanted = setting.traced.but(MICROBATCH, self._plainest(MICROBATCH))
+        forecasts = []
+        for near in self._traces:
+            unlike = [key for key in wanted if wanted[key] != near[key]]
+            if len(unlike) != 1:
+                continue
+            [key] = unlike
+            for before in self._traces:
+                after = before.but(key, wanted[key])
+                is_alike = before[key] == near[key] and before[MICROBATCH] == near[MICROBATCH]
+                if is_alike and after in self._traces:
+                    change = self.guess(after).seconds - self.guess(before).seconds
+                    forecasts.append(self.guess(near).seconds + change)
+        return min(forecasts, default=0) * (1 - _INTERPLAY)
 
     def _plainest(self, key: str) -> Any:
         return self.ladders[key][0]
@@ -199,7 +234,10 @@ class Candidates:
         if setting not in self._estimates:
             traced = setting.traced
             if traced not in self._traces:
-                self._traces[traced] = self.planner.estimate(self.variant(traced), self.target)
+                first = next(iter(self._traces.values()), None)
+                self._traces[traced] = self.planner.estimate(
+                    self.variant(traced), self.target, witness=first
+                )
             passes = self._device_batch // self._examples(setting)
             self._estimates[setting] = self._traces[traced].offloading(
                 setting.offloaded, passes, self.config.prefetch_to_device
@@ -245,7 +283,7 @@ class Candidates:
         # The config's own setting, the leanest, and then all between.
         yield Setting(own | usual_offload)
         yield Setting(own | model_changes[-1])
-        if not self._best(caution):
+        if not self.best(caution):
             yield Setting(own | offloading_changes[-1])
         yield from _changed(own, model_changes)
 
@@ -264,14 +302,15 @@ class Candidates:
             if key not in (MICROBATCH, OFFLOAD) and not is_loss_lever(key)
         ]
         products = itertools.product(*(self.ladders[key] for key in keys))
-        return [dict(zip(keys, values, strict=True)) for values in products]
+        combinations = [dict(zip(keys, values, strict=True)) for values in products]
+
+        def others_pulled(values: dict[str, Any]) -> int:  # Remat alone is most often enough.
+            return len([x for x in keys if x != _REMAT and values[x] != self._plainest(x)])
+
+        return sorted(combinations, key=others_pulled)
 
     def _leader(self, caution: float) -> Setting:
-        return self._best(caution) or self.leanest()
-
-    def _best(self, caution: float) -> Setting | None:
-        fitting = (x for x in self._estimates if self.fits(x, caution))
-        return min(fitting, key=self.cost, default=None)
+        return self.best(caution) or self.leanest()
 
     def _sharing_traces(self, setting: Setting) -> list[Setting]:
         """Returns it with each choice of offloading inputs and the optimizer."""

@@ -1,6 +1,9 @@
 """Finds the fastest settings of the levers that fit. Estimates rank them, and compiles confirm."""
 
+import logging
+import math
 import shlex
+import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -15,15 +18,15 @@ from jaxmem.planner.search.candidates import MICROBATCH, Candidates, Setting, is
 from jaxmem.runtime import hosts, units
 from jaxmem.step import lora
 
+_log = logging.getLogger(__name__)
 COMPILES = 4
+_FIRST_WORD_SECONDS = 8
+"""If estimating takes longer than this, the best so far is shown meanwhile."""
 # How much may be traced. A core traces about 4,000 equations a second.
 _SEARCH_EQUATIONS = 600_000
 _ADVICE_EQUATIONS = 40_000
-# With more equations, a compile takes minutes, so only a clear gain is worth another.
-_LONG_PROGRAM = 20_000
-_CLEAR_GAIN = 0.03
-_DOUBT = 0.08
-"""How much faster than its estimate a setting may be, if none of its kind has been compiled."""
+_TOLD_APART = 0.03
+"""The share of a step that another setting must be expected to save, to be worth its compile."""
 _CAUTION = 1.05, 1, 1.05, 1.5
 """A factor on the estimated temporaries, for each compile while nothing is known to fit."""
 _HOPEFUL = 0.9
@@ -45,6 +48,7 @@ def search(
     """
     space = Candidates(planner, config, target, held, _SEARCH_EQUATIONS)
     planner.count, planner.total = 0, f"at most {COMPILES}"
+    _show_estimated_best(space)
     while len(space.rows) < COMPILES:
         setting = _agreed(space, _worth_compiling(space))
         if not setting:
@@ -85,7 +89,7 @@ def advice(planner: Planner, config: ConfigDict, target: targets.Target, row: Ro
     fitting = space.fitting(_CAUTION_OF_ADVICE) or space.fitting()
     if not fitting:
         return f"By estimate, no setting of the levers fits. {_remedies(space, space.leanest())}"
-    changes = {key: x for key, x in fitting[0].items() if x != space.own[key]}
+    changes = space.changes(fitting[0])
     peak = units.memory(space.guess(fitting[0]).peak)
     return (
         f"To make it fit, add {flags(changes)} (estimated at {peak}), "
@@ -101,6 +105,33 @@ def chosen_by_user(overrides: Collection[str]) -> list[str]:
 def flags(settings: Mapping[str, Any]) -> str:
     """Returns them as they are written on the command line."""
     return shlex.join(f"--config.{key}={value}" for key, value in settings.items())
+
+
+def _show_estimated_best(space: Candidates) -> None:
+    """Estimates the promising settings, and logs the best of them before anything is compiled."""
+    caution = _CAUTION[0]
+    due = time.monotonic() + _FIRST_WORD_SECONDS
+
+    def show_when_due() -> None:
+        nonlocal due
+        best = space.best(caution) if time.monotonic() > due else None
+        if best:
+            _log.info("Estimated best so far %s", _estimated(space, best))
+            due = math.inf
+
+    space.explore(caution, show_when_due)
+    best = space.best(caution)
+    if best:
+        _log.info("Estimated best %s", _estimated(space, best))
+
+
+def _estimated(space: Candidates, setting: Setting) -> str:
+    guess = space.guess(setting)
+    figures = f"about {units.memory(guess.peak)}"
+    if space.target.platform != "tpu":
+        figures += f" and {units.seconds(guess.seconds)} a step"
+    changes = flags(space.changes(setting)) or "the config as it is"
+    return f"on {space.target}, not yet compiled ({figures}): {changes}"
 
 
 def _agreed(space: Candidates, setting: Setting | None) -> Setting | None:
@@ -138,29 +169,14 @@ def _worth_compiling(space: Candidates) -> Setting | None:
 
 
 def _rival(space: Candidates, best: Setting) -> Setting | None:
-    """Returns the setting whose compile is likely to gain the most over `best`, if any."""
-    is_long = space.guess(best).equations > _LONG_PROGRAM
-    compiled_kinds = {_kind(setting) for setting in space.rows}
+    """Returns the setting that is expected to gain the most over `best`, if that gain is clear."""
 
     def gain(setting: Setting) -> float:
-        cost = space.cost(setting)
-        if is_long:
-            cost *= 1 + _CLEAR_GAIN
-        elif _kind(setting) not in compiled_kinds:
-            cost *= 1 - _DOUBT
         chance = 1 if space.fits(setting) else _OUTSIDE_CHANCE
-        return chance * (space.cost(best) - cost)
+        return chance * (1 - space.cost(setting) / space.cost(best))
 
-    rivals = space.fitting()
-    if not is_long:
-        rivals += space.fitting(_HOPEFUL)
-    return max((x for x in rivals if gain(x) > 0), key=gain, default=None)
-
-
-def _kind(setting: Setting) -> tuple[Any, ...]:
-    """Returns the values that decide its layers. The estimates of one kind err alike."""
-    traced = setting.traced
-    return tuple(traced[key] for key in traced if key != MICROBATCH and not is_loss_lever(key))
+    rivals = space.fitting() + space.fitting(_HOPEFUL)
+    return max((x for x in rivals if gain(x) > _TOLD_APART), key=gain, default=None)
 
 
 def _runners_up(space: Candidates, best: Setting) -> list[dict[str, Any]]:
@@ -168,9 +184,14 @@ def _runners_up(space: Candidates, best: Setting) -> list[dict[str, Any]]:
     others: dict[Setting, Setting] = {}
     compiled = [setting for setting, row in space.rows.items() if row.fits]
     for setting in sorted([*compiled, *space.fitting()], key=space.cost):
-        if setting != best:
+        if setting != best and not _offloads_in_vain(space, setting):
             others.setdefault(setting.but(MICROBATCH, 0), setting)
     return [_runner_up(space, setting, best) for setting in list(others.values())[:_RUNNERS_UP]]
+
+
+def _offloads_in_vain(space: Candidates, setting: Setting) -> bool:
+    """Whether it offloads inputs or the optimizer, though it fits without that."""
+    return setting != setting.traced and space.fits(setting.traced)
 
 
 def _runner_up(space: Candidates, setting: Setting, best: Setting) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class Model:
 
     def __init__(self, state, scores=1, bias=1.0, refused=()):
         self.state, self.scores, self.bias, self.refused = state, scores, bias, refused
-        self.compiled = []
+        self.compiled, self.estimated = [], []
 
     def truth(self, setting, target):
         micro, remat, attention, sharding, offload, *loss = setting.values()
@@ -58,7 +58,8 @@ class Model:
             offload, passes, 1
         )
 
-    def estimate(self, config, target):
+    def estimate(self, config, target, witness):
+        self.estimated.append(config.setting)
         truth = self.truth(config.setting, target)
         times = dict(seconds=truth.seconds / 2, moments_seconds=truth.moments_seconds / 2)
         return truth._replace(temporaries=truth.temporaries * self.bias, **times)
@@ -111,6 +112,51 @@ def test_finds_the_fastest_in_four_compiles(search, budget, state, scores, bias)
     if answer:
         assert answer.fits
         assert answer.step_seconds <= 1.03 * best
+
+
+def test_one_compile_is_enough_if_no_other_setting_can_be_told_apart(search):
+    for budget in 10**8, 4 * 10**6:  # Without remat, and with it.
+        answer, _, best = search(model := Model(1000), budget)
+        assert model.compiled == [answer.settings]
+        assert answer.step_seconds == best
+
+
+def test_combinations_that_are_foreseen_to_be_slow_are_not_traced(search):
+    search(model := Model(1000), 10**8)
+    tried = {
+        (x["memory.remat"], x["memory.attention"], x["memory.sharding"]) for x in model.estimated
+    }
+    assert len(tried) <= 12  # Of 24.
+
+
+@pytest.mark.parametrize(("patience", "lines"), [(60, 1), (0, 2)])
+def test_the_estimated_best_is_logged_before_any_compile(
+    search, patience, lines, monkeypatch, caplog
+):
+    caplog.set_level(logging.INFO, "jaxmem")
+    monkeypatch.setattr(fit, "_FIRST_WORD_SECONDS", patience)
+    model = Model(1000)
+    logged, compile_ = [], model.step
+    model.step = lambda *args: logged.extend(caplog.messages) or compile_(*args)
+    search(model, 4 * 10**6)
+    assert len(logged) == lines
+    assert logged[-1].startswith("Estimated best on h100:8, not yet compiled")
+    assert "--config.memory.remat=dots" in logged[-1]
+
+
+def test_a_later_plan_recalls_estimates_while_their_witness_stays(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    traced = []
+    monkeypatch.setattr(Planner, "_build", lambda *_: None)
+    monkeypatch.setattr(
+        Estimate, "of", lambda *_: traced.append(1) or Estimate(len(traced), 0, 0, 0.5, 0.1, 0)
+    )
+    config, target = load_config(TOY), Target("t4", 1)
+    witness = Estimate(9, 9, 9, 9, 9, 9)
+    first = Planner().estimate(config, target, witness)
+    assert Planner().estimate(config, target, witness) == first
+    assert Planner().estimate(config, target, witness._replace(seconds=8)) != first
+    assert Planner().estimate(config, target) != Planner().estimate(config, target)
 
 
 def test_a_run_that_fits_is_not_sharded_and_has_runners_up(search):
