@@ -70,7 +70,7 @@ def _parser() -> cli.Parser:
     )
     add(
         "--examples",
-        type=cli.positive,
+        type=_examples,
         metavar="N",
         help="the examples of an epoch, for the hours of a run whose data is not here",
     )
@@ -86,6 +86,13 @@ def _gibibytes(text: str) -> int:
         if 1 <= size < 2**60:
             return int(size)
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of GiB above 0, such as 10.5")
+
+
+def _examples(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if 1 <= float(text) <= 1e15:
+            return round(float(text))
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of examples, such as 50000 or 4e8")
 
 
 def _price(text: str) -> float:

@@ -42,7 +42,7 @@ class WholeRun:
                 return
             row.epoch_examples = examples
         steps = Timescale(row.batch_size, row.epoch_examples or 0).steps(config, "total")
-        if not steps:
+        if not steps or config.get("total_percent"):
             row.notes.append("For hours and cost, set total_steps, total_examples or total_epochs.")
             return
         row.run_steps = steps

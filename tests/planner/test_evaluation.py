@@ -21,7 +21,8 @@ from jaxmem import plan, train
 from jaxmem.config import load_config
 from jaxmem.errors import UserError
 from jaxmem.loop import memory
-from jaxmem.planner import Row, planning
+from jaxmem.planner import Row, evaluation, planning
+from jaxmem.planner.compiled.footprint import Footprint
 from jaxmem.planner.evaluation import EvaluatorPlan
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.search import max_batch
@@ -118,6 +119,18 @@ def test_training_compiles_no_evaluator_that_is_far_from_the_limit(greedy):
     row = Row("cpu", 1)
     planned(load_config(greedy)).add_to(row, lambda *_: pytest.fail("It compiled."), GIB)
     assert row.eval_bytes is None
+
+
+@pytest.mark.parametrize(("capacity", "expected"), [(GIB, ["large"]), (4 * MIB, ["large", "less"])])
+def test_a_clearly_smaller_program_is_compiled_only_near_the_limit(capacity, expected, monkeypatch):
+    monkeypatch.setattr(evaluation, "fingerprint", lambda traced: traced)
+    evaluators = planned(load_config(TOY))
+    sizes = {"large": 3 * MIB, "less": MIB}
+    evaluators._calls = [evaluation._Call(name, name, 0, size) for name, size in sizes.items()]
+    row, compiled = Row("cpu", 1, capacity_bytes=capacity), []
+    evaluators.add_to(row, lambda name, _: compiled.append(name) or Footprint(sizes[name]))
+    assert compiled == expected
+    assert row.eval_name == "large"
 
 
 def test_equal_programs_are_compiled_once(greedy, monkeypatch):

@@ -107,3 +107,16 @@ def test_a_missing_file_leaves_the_rest_of_the_plan():
 def test_a_malformed_price_is_refused(price):
     with pytest.raises(UserError, match=r"--price.*such as 2.50"):
         plan.main([f"--config={TOY}", f"--price={price}"])
+
+
+@pytest.mark.parametrize("examples", ["0", "-5", "nan", "1e400", "1,000", "3M"])
+def test_a_malformed_number_of_examples_is_refused(examples):
+    with pytest.raises(UserError, match=r"--examples.*such as 50000"):
+        plan.main([f"--config={TOY}", f"--examples={examples}"])
+
+
+@pytest.mark.parametrize("keys", [{"total_steps": 0}, {"total_percent": 0.5}])
+def test_a_run_without_a_length_has_no_hours(keys):
+    row = priced(keys)
+    assert row.run_hours is None
+    assert "set total_steps" in row.notes[0]
