@@ -35,13 +35,9 @@ def after(z: jax.Array, params: Any) -> tuple[jax.Array, Any]:
     backward before the gradient of `z` is used.
     """
     with_paths, tree = jax.tree.flatten_with_path(params)
-    names = tuple(_name(path) for path, _ in with_paths)
+    names = tuple(jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in with_paths)
     z, leaves = _after(names, z, [leaf for _, leaf in with_paths])
     return z, jax.tree.unflatten(tree, leaves)
-
-
-def _name(path: jax.tree_util.KeyPath) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -58,6 +54,7 @@ def _after_jvp(names: tuple[str, ...], primals: Any, tangents: Any) -> tuple[Any
     A barrier on all would give frozen ones a gradient, and keep micro-batches from adding to the
     stack's gradient in place.
     """
+    z, leaves = primals
     d_z, d_leaves = tangents
     if isinstance(d_z, SymbolicZero):
         return primals, tangents
@@ -65,7 +62,7 @@ def _after_jvp(names: tuple[str, ...], primals: Any, tangents: Any) -> tuple[Any
     below = [i for i in trained if re.fullmatch(_BELOW_THE_STACK, names[i])]
     stacked = [i for i in trained if re.fullmatch(STACKED, names[i])]
     places = below or stacked
-    return _tied(*primals, places), _tied(*tangents, places)
+    return _tied(z, leaves, places), _tied(d_z, d_leaves, places)
 
 
 def _tied(
