@@ -24,8 +24,9 @@ class _Process(NamedTuple):
         rank: This one's number among those.
         launcher: JAX's name for the launcher's way of detection.
         job: Tells this job from the launcher's others.
-        local_processes: How many share this machine.
+        local_processes: How many share this machine. Under Slurm, the most that share any.
         local_rank: This one's number among those.
+        gpus: How many the launcher grants each process, or 0 if it does not say.
     """
 
     processes: int | None
@@ -34,6 +35,7 @@ class _Process(NamedTuple):
     job: str = ""
     local_processes: int = 1
     local_rank: int = 0
+    gpus: int = 0
 
 
 def settings(
@@ -87,13 +89,18 @@ def _from_launcher(env: Mapping[str, str]) -> _Process | None:
         )
     if "SLURM_STEP_NUM_TASKS" in env:  # Set by srun, and not by sbatch alone.
         tasks = int(env["SLURM_STEP_NUM_TASKS"])
+        # The first variable is as "4(x2),3", and the second as "2" or "a100:2".
+        by_node = re.findall(r"(?:^|,)(\d+)", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
+        gpus = re.findall(r"(?:^|[,:])(\d+)(?=,|$)", env.get("SLURM_GPUS_PER_TASK", ""))
+        evenly = math.ceil(tasks / int(env["SLURM_STEP_NUM_NODES"]))
         return _Process(
             processes=tasks,
             rank=int(env["SLURM_PROCID"]),
             launcher="slurm",
             job=f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}",
-            local_processes=math.ceil(tasks / int(env["SLURM_STEP_NUM_NODES"])),
+            local_processes=max(map(int, by_node), default=evenly),
             local_rank=int(env["SLURM_LOCALID"]),
+            gpus=sum(map(int, gpus)),
         )
     return None
 
@@ -101,14 +108,24 @@ def _from_launcher(env: Mapping[str, str]) -> _Process | None:
 def _local_device_ids(process: _Process, env: Mapping[str, str]) -> list[int]:
     """Returns the GPUs that this process takes, or an empty list for all that it sees.
 
-    Processes that share a machine take one each, unless each has been given its own.
+    Processes that share a machine share out the GPUs that they all see, unless each has been given
+    its own. Where nothing lists the GPUs, they take one each.
     """
-    visible = env.get("CUDA_VISIBLE_DEVICES")
-    sees_only_some = visible and len(visible.split(",")) < process.local_processes
-    has_its_own = "SLURM_GPUS_PER_TASK" in env or sees_only_some
-    if process.local_processes > 1 and not has_its_own:
-        return [process.local_rank]
-    return []
+    if process.local_processes == 1:
+        return []
+    listed = env.get("CUDA_VISIBLE_DEVICES")
+    if not listed:
+        return [] if process.gpus else [process.local_rank]
+    visible = len(listed.split(","))
+    if process.gpus:
+        each = process.gpus
+        has_its_own = visible <= each
+    else:
+        each = visible // process.local_processes
+        on_node = int(env.get("SLURM_GPUS_ON_NODE", 0)) if process.launcher == "slurm" else 0
+        has_its_own = each == 0 or visible * process.local_processes <= on_node
+    first = process.local_rank * each
+    return [] if has_its_own else list(range(first, first + each))
 
 
 def _pod(env: Mapping[str, str]) -> dict[str, str] | None:

@@ -50,6 +50,10 @@ def open_mpi(neighbours, **more):
     return {f"OMPI_COMM_WORLD_{name}": str(x) for name, x in world.items()} | more
 
 
+def seeing(gpus, **more):
+    return dict(CUDA_VISIBLE_DEVICES=",".join(map(str, range(gpus))), **more)
+
+
 MPIRUN = dict(OMPI_MCA_orte_hnp_uri="196608.0;tcp://n1,n2:4000")
 
 
@@ -93,6 +97,13 @@ def test_a_lone_process_attempts_nothing():
         (slurm(2, 4) | dict(CUDA_VISIBLE_DEVICES="5"), "gpu07", "all"),
         (slurm(2, 4) | dict(SLURM_GPUS_PER_TASK="4"), "gpu07", "all"),
         (slurm(2, 4) | dict(JAX_LOCAL_DEVICE_IDS="2,3"), "gpu07", "2,3"),
+        (slurm(2, 4) | seeing(2, SLURM_GPUS_PER_TASK="1"), "gpu07", "1"),
+        (slurm(2, 4) | seeing(8, SLURM_GPUS_PER_TASK="a100:2"), "gpu07", "2,3"),
+        (slurm(2, 4) | seeing(4, SLURM_GPUS_PER_TASK="4"), "gpu07", "all"),
+        (slurm(2, 4) | seeing(4, SLURM_GPUS_ON_NODE="4"), "gpu07", "2,3"),
+        (slurm(2, 4) | seeing(4, SLURM_GPUS_ON_NODE="8"), "gpu07", "all"),
+        (slurm(2, 4) | seeing(4, SLURM_STEP_TASKS_PER_NODE="3,1"), "gpu07", "1"),
+        (open_mpi(2, **MPIRUN) | seeing(4, SLURM_GPUS_PER_TASK="4"), "n1", "2,3"),
         (slurm(2, 2) | open_mpi(2, **MPIRUN), "n1", "1"),
         (open_mpi(1, **MPIRUN), "n1", "all"),
         (open_mpi(2, JAX_COORDINATOR_ADDRESS="n5:1"), "n5", "1"),
