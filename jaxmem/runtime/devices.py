@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import glob
 import importlib.metadata
 import logging
 import os
@@ -13,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxmem.errors import UserError
+from jaxmem.runtime import drivers
 
 _FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _FRACTION_VARIABLES = (_FRACTION, _OLD_FRACTION)
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
-_GPU_FILES = ("/dev/nvidia[0-9c]*", "/dev/dxg", "/dev/kfd")
 
 
 @contextlib.contextmanager
@@ -53,16 +52,20 @@ def start(fake_devices: int | None = None, without_accelerator: int = 0) -> list
 
     # XLA would stop offloading at 64 GiB. This is only a cap, and the plan checks the host's size.
     os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "100000")
-    no_gpu = sys.platform == "linux" and not any(map(glob.glob, _GPU_FILES))
     # On a TPU machine JAX has named its platforms by now.
-    if fake_devices or (no_gpu and not jax.config.values["jax_platforms"]):
+    may_choose = not (fake_devices or jax.config.values["jax_platforms"])
+    if fake_devices or (may_choose and drivers.shows_no_gpu()):
         jax.config.update("jax_platforms", "cpu")
     count = fake_devices or without_accelerator
     if count:
         with contextlib.suppress(RuntimeError):  # Started already: by a test, or a user's program.
             jax.config.update("jax_num_cpu_devices", count)
-    with muted() if jax.config.values["jax_platforms"] == "cpu" else contextlib.nullcontext():
+    quiet = muted() if jax.config.values["jax_platforms"] == "cpu" else contextlib.nullcontext()
+    with quiet, drivers.explained() as complaints:
         devices = jax.devices()
+    if may_choose and devices[0].platform == "cpu":
+        jax.config.update("jax_platforms", "cpu")  # So that a second call does not warn again.
+        drivers.warn_of_unused_gpu(complaints)
     if jax.process_index():
         logging.getLogger("jaxmem").setLevel(logging.WARNING)  # Progress is the leader's to tell.
     if devices[0].platform != "cpu" or not count:
