@@ -10,12 +10,14 @@ from jaxmem.config.load import override
 from jaxmem.config.values import plain
 from jaxmem.data.opening import open_for_training
 from jaxmem.errors import UserError
+from jaxmem.loop import kernels
 from jaxmem.planner.cache import Cache
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.report import table
 from jaxmem.planner.row import Row
 from jaxmem.planner.search import fit, sweep
 from jaxmem.planner.targets import Target
+from jaxmem.runtime import host_share
 from jaxmem.step.settings import with_data
 
 
@@ -28,6 +30,8 @@ def fastest(config: ConfigDict, devices: int, overrides: Collection[str]) -> Con
             "--fit needs a capacity, and the devices here report none. Use the settings from "
             "python -m jaxmem.plan --fit, with --budget or a --target."
         )
+    kernels.try_fused_attention(complete, target.devices())
+    host_share.count_sharers()
     sweep.cases(complete, [target], (), None, "fit")
     # Hosts tune their kernels together, so none may skip a compile that it remembers.
     cache = None if jax.process_count() > 1 else Cache()

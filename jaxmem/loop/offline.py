@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from jaxmem import trees
 from jaxmem.config.load import override
 from jaxmem.errors import RunFailed, UserError
-from jaxmem.loop import memory
+from jaxmem.loop import kernels, memory
 from jaxmem.loop.evaluation import Evaluation
 from jaxmem.runtime import hosts
 from jaxmem.step import lora
@@ -91,6 +91,7 @@ def _of_checkpoint(
 
 def _step(config: ConfigDict, devices: Sequence[jax.Device]) -> Step:
     """Builds the step with a batch that suits these devices. Here that is only a limit."""
+    kernels.try_fused_attention(config, devices)
     unit = len(devices) * (config.memory.microbatch or 1)
     batch = math.ceil(config.input.batch_size / unit) * unit
     return Step(override(config, {"input.batch_size": batch}), devices)

@@ -15,7 +15,7 @@ from jaxmem.config.load import override
 from jaxmem.config.values import plain
 from jaxmem.data.opening import open_for_training
 from jaxmem.data.source import Source
-from jaxmem.loop import room
+from jaxmem.loop import kernels, room
 from jaxmem.loop.tracking import Tracker
 from jaxmem.step.builder import Step
 from jaxmem.step.settings import with_data
@@ -79,6 +79,7 @@ def open_run(
     stack: contextlib.ExitStack,
 ) -> Run:
     """Returns the run, whose workdir stays claimed until `stack` closes."""
+    kernels.try_fused_attention(config, devices)
     step = Step(config, devices)
     room.check(step, force)
     tracker = Tracker(config)

@@ -11,7 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Integer, Shaped
 
 from jaxmem.models import cudnn_attention
-from jaxmem.runtime import compiling
+from jaxmem.models.cudnn_trial import AttentionTrial
+from jaxmem.runtime import compiling, trials
 
 Valid = Shaped[Array, "batch keys"] | Integer[Array, " batch"] | None
 _Mask = jax.Array | None
@@ -59,6 +60,7 @@ def attend(
     q, k, v = checkpoint_name((q, k, v), KEPT)
     form = chosen(implementation, q, k.shape[1], valid)
     if form == "cudnn":
+        trials.ask_for(AttentionTrial.like(q, k, causal, padded=valid is not None))
         return cudnn_attention.attend(q, k, v, valid, causal)
     if valid is not None and valid.ndim == 1:
         valid = jnp.arange(k.shape[1]) < valid[:, None]

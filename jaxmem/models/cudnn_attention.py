@@ -9,6 +9,9 @@ from jax.typing import DTypeLike
 
 from jaxmem.runtime import compiling
 
+KEY_BLOCK = 128
+"""The kernel takes keys in blocks of this many."""
+
 
 def can_serve(dtype: DTypeLike, width: int) -> bool:
     """Whether the kernel takes heads of this width on the device that is being traced for.
@@ -16,10 +19,11 @@ def can_serve(dtype: DTypeLike, width: int) -> bool:
     It needs Ampere or later. JAX also lets heads of up to 256 through from Hopper on, but cuDNN has
     their backward pass on Hopper alone.
     """
-    capability = compiling.chip().capability
-    widest = 256 if capability == (9, 0) else 128
+    chip = compiling.chip()
+    widest = 256 if chip.capability == (9, 0) else 128
     half = jnp.dtype(dtype) in (jnp.bfloat16, jnp.float16)
-    return half and capability >= (8, 0) and width % 8 == 0 and width <= widest
+    has_kernel = chip.capability >= (8, 0) and chip.trusts_cudnn
+    return has_kernel and half and width % 8 == 0 and width <= widest
 
 
 def attend(
@@ -28,10 +32,11 @@ def attend(
     """Attends with the fused kernel. `lengths` counts each example's keys before its padding.
 
     JAX trains through cuDNN only at even lengths, so an odd one gets a masked extra token.
+    Lengths are given whenever the last block of keys is not full. Without them, cuDNN before 9.26
+    can make the queries' gradient NaN from that block's empty places.
     """
     queries, keys = q.shape[1], k.shape[1]
-    causal_mask_hides_extra = causal and queries <= keys
-    if keys % 2 and lengths is None and not causal_mask_hides_extra:
+    if lengths is None and keys % KEY_BLOCK:
         lengths = jnp.full(len(k), keys, jnp.int32)
     q, k, v = (jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)]) for x in (q, k, v))
     if not compiling.chip().present:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -11,6 +11,7 @@ from jaxmem.planner.compiled.footprint import Footprint
 from jaxmem.planner.row import Row
 from jaxmem.step.builder import Step
 from jaxmem.step.programs import Program
+from jaxmem.step.sharding import device_bytes
 
 _PIECES_ON_HOST = 4
 """Of a batch that is read again: two that are loaded ahead, one being filled, one on its way."""
@@ -22,12 +23,6 @@ class Built(NamedTuple):
     program: Program
     compiled: jax.stages.Compiled | None
     footprint: Footprint
-
-
-def device_bytes(tree: Any) -> int:
-    """Returns what one device holds of these abstract, sharded arrays."""
-    leaves = jax.tree.leaves(tree)
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
 def resident_parts(step: Step) -> dict[str, int]:
@@ -47,17 +42,33 @@ def resident_parts(step: Step) -> dict[str, int]:
     }
 
 
-def host_parts(step: Step) -> dict[str, int]:
-    """Returns what a host holds for each of its devices, as far as shapes tell."""
+def host_parts(step: Step, per_host: int, activations: int = 0) -> dict[str, int]:
+    """Returns what a host of `per_host` devices holds while it saves a checkpoint.
+
+    `activations` are the bytes that each device's programs keep there.
+    """
     if step.batches.rereads:
         batches = _PIECES_ON_HOST * device_bytes(step.batches.piece)
     else:  # The batch that is on its way, and the one being assembled.
         batches = 2 * device_bytes(step.batches.whole)
-    moments = device_bytes(step.state.optimizer) if "optimizer" in step.offloaded else 0
-    return {
-        "batches": batches,
-        "optimizer state": 2 * moments,  # A checkpoint is made from a copy.
+    offloaded = step.state.optimizer if "optimizer" in step.offloaded else {}
+    moments = 2 * device_bytes(offloaded)  # A checkpoint is made from a joined copy.
+    parts = {
+        "batches": per_host * batches,
+        "optimizer state": per_host * moments,
+        "activations": per_host * activations,
     }
+    platform = step.tracer.chip.platform
+    if platform != "cpu":  # A save reads what is on the host in place, and copies the rest once.
+        on_devices = step.state._replace(optimizer={}) if offloaded else step.state
+        parts["a checkpoint"] = sum(
+            min(x.size * x.dtype.itemsize, per_host * device_bytes(x))
+            for x in jax.tree.leaves(on_devices)
+        )
+    pinned = parts["optimizer state"] + parts["activations"]
+    if platform == "gpu" and pinned:  # XLA's pool grows by doubling, and never shrinks.
+        parts["spare pinned memory"] = 2 ** math.ceil(math.log2(pinned)) - pinned
+    return parts
 
 
 def step_row(step: Step, built: Sequence[Built], target: str, per_host: int) -> Row:
@@ -71,8 +82,8 @@ def step_row(step: Step, built: Sequence[Built], target: str, per_host: int) -> 
     footprints = [x.footprint for x in built]
     row.error = next((x.refusal for x in footprints if x.refusal), None)
     row.notes += dict.fromkeys(note for x in footprints for note in x.notes)
-    on_host = sum(host_parts(step).values()) + max(x.host for x in footprints)
-    row.host_bytes = min(row.devices, per_host) * on_host
+    activations = max(x.host for x in footprints)
+    row.host_bytes = sum(host_parts(step, min(row.devices, per_host), activations).values())
 
     temporaries = []
     for program, _, footprint in built:

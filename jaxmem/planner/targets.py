@@ -3,14 +3,14 @@
 import dataclasses
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 import jax
-import psutil
 
 from jaxmem.errors import UserError, unknown
 from jaxmem.planner import cards, compilers, detect
 from jaxmem.runtime import devices
+from jaxmem.runtime.compiling import Pool
+from jaxmem.runtime.host_share import host_memory
 
 MAX_DEVICES = 4096
 _PRESENT = ("local", "cpu")
@@ -82,6 +82,17 @@ class Target:
         share = devices.mem_fraction(mem_fraction) if self.platform == "gpu" else 1
         return int(self.card.memory_bytes * share)
 
+    def pool(self) -> Pool | None:
+        """Returns what a GPU's compiler is to schedule for. Other compilers take no such limit."""
+        if self.platform != "gpu":
+            return None
+        if self.present:
+            pool = Pool.of(jax.local_devices()[0])
+        else:
+            whole = self.card.memory_bytes
+            pool = Pool(int(whole * devices.mem_fraction()), whole)
+        return pool._replace(size=self.budget) if pool and self.budget else pool
+
 
 def memory_stat(local: Iterable[jax.Device], name: str) -> int | None:
     """Returns the devices' largest value of a statistic, or None if their allocator keeps none."""
@@ -99,14 +110,6 @@ def capacity_of(real: list[jax.Device]) -> int | None:
     if limit and platform == "gpu" and devices.pool_grows():  # Its limit is the whole card.
         return int(limit * devices.mem_fraction())
     return limit
-
-
-def host_memory() -> int:
-    """Returns this machine's memory, or its container's."""
-    total = psutil.virtual_memory().total
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else ""
-    return min(total, int(limit)) if limit.isdecimal() else total
 
 
 def parse(text: str) -> list[Target]:

@@ -15,6 +15,7 @@ from jaxmem.config import levers
 from jaxmem.config.defaults import engine_value
 from jaxmem.config.rescale import rescale
 from jaxmem.data import pp
+from jaxmem.runtime.compiling import Pool
 from jaxmem.step import lora, loss_scale, prediction, settings
 from jaxmem.step.batches import Batches
 from jaxmem.step.gradients import Differentiator
@@ -32,7 +33,8 @@ class Step:
     """A config's training step on some devices, which need not exist. Building it compiles nothing.
 
     It only puts the parts together. `differentiator` computes the gradients and `optimizer` the new
-    weights, and `programs` traces both for the compiler.
+    weights, and `programs` traces both for the compiler. A GPU's is told to fit them to `pool`,
+    which by default is that of the devices, if they exist.
 
     Attributes:
         config: The one given, adapted to its batch if it has a `reference_batch_size`.
@@ -53,7 +55,9 @@ class Step:
         predict: Runs a function of `Trainer.predict` on a sharded batch.
     """
 
-    def __init__(self, config: ConfigDict, devices: Sequence[Any]) -> None:
+    def __init__(
+        self, config: ConfigDict, devices: Sequence[Any], pool: Pool | None = None
+    ) -> None:
         config, self.rescaled = rescale(config)
         self.config = config
         self.mesh = Mesh(np.array(devices), (AXIS,))
@@ -74,7 +78,7 @@ class Step:
         self.differentiator = self._differentiator(placement)
         self.batches = Batches(config, self.pipeline, self.mesh, self.differentiator)
 
-        self.tracer = Tracer(self.mesh, config.memory, self.optimizer.rate_count)
+        self.tracer = Tracer(self.mesh, config.memory, self.optimizer.rate_count, pool)
         decay = engine_value(config, "ema_decay") or 0.0
         updater = Updater(self.differentiator, self.optimizer, placement, decay)
         parts = self.tracer, self.differentiator, updater, self.state, self.batches

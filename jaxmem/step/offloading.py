@@ -68,7 +68,7 @@ class OffloadedStep:
         Each kind of program waits for the one before, whose memory it needs.
         """
         variables, scaling = jax.block_until_ready((state.variables, state.loss_scale))
-        controls = jax.device_put(controls, shardings(self._tracer.controls))
+        controls = jax.tree.map(_replicated, controls, self._tracer.controls)
         shared = Shared(variables, scaling, cotangents=())
         # In two passes, what is collected first is the outputs. Otherwise it is the gradients.
         collected = compiled["start"]((), controls)
@@ -237,6 +237,11 @@ class OffloadedStep:
         state = self._state._replace(optimizer={})
         arguments = state, gradients._replace(params={}), norm
         return self._tracer.program(finish, arguments, (shardings(state), P()), carried=gradients)
+
+
+def _replicated(x: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Sends `x` to this host's devices. `device_put` would first compare it with all hosts'."""
+    return jax.make_array_from_callback(like.shape, like.sharding, lambda _: x)
 
 
 def _update_name(key: str, chunk: Chunk) -> str:

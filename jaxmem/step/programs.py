@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from ml_collections import ConfigDict
 
 from jaxmem.runtime import compiling
-from jaxmem.step.sharding import abstract
+from jaxmem.step.sharding import abstract, device_bytes
 from jaxmem.step.state import Controls
 from jaxmem.trainer import Clock
 
@@ -45,9 +45,13 @@ class Tracer:
         controls: Shapes and shardings of the `Controls`, which every program takes last.
     """
 
-    def __init__(self, mesh: Mesh, memory: ConfigDict, rate_count: int) -> None:
+    def __init__(
+        self, mesh: Mesh, memory: ConfigDict, rate_count: int, pool: compiling.Pool | None
+    ) -> None:
         self.mesh = mesh
-        self.chip = compiling.Chip.of((mesh.local_devices or mesh.devices)[0])
+        device = (mesh.local_devices or mesh.devices)[0]
+        self.chip = compiling.Chip.of(device)
+        self._pool = pool or compiling.Pool.of(device)
         clock = Clock._make((abstract(mesh, (), jnp.int32), abstract(mesh, (), jnp.float32)))
         self.controls = Controls(
             seed=abstract(mesh, (), jnp.uint32),
@@ -85,7 +89,10 @@ class Tracer:
         """
         out = jax.tree.map(lambda x: NamedSharding(self.mesh, x) if isinstance(x, P) else x, out)
         options = compiling.options(
-            self.chip, overlap=self._overlap, prefetch_layers=self._prefetch
+            self.chip,
+            overlap=self._overlap,
+            prefetch_layers=self._prefetch,
+            slop_factor=self._pool.slop_factor(device_bytes(arguments)) if self._pool else None,
         )
         jitted = jax.jit(
             function,

@@ -22,6 +22,12 @@ _SMALLEST = 1024
 """Splitting fewer elements than this would save less than the collective costs."""
 
 
+def device_bytes(tree: Any) -> int:
+    """Returns what one device holds of these abstract, sharded arrays."""
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
 def abstract(mesh: Mesh, shape: Sequence[int], dtype: DTypeLike, spec: P | None = None) -> Any:
     """Returns the `ShapeDtypeStruct` of an array on the devices, replicated unless `spec` says."""
     sharding = NamedSharding(mesh, P() if spec is None else spec)

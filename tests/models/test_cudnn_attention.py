@@ -126,6 +126,12 @@ def test_padding_to_an_even_length_changes_nothing(queries, keys, causal, padded
         assert relative_error(got, wanted) < 8e-3
 
 
+@pytest.mark.parametrize(("keys", "causal"), [(64, False), (64, True), (576, False), (256, False)])
+def test_lengths_are_given_unless_the_last_block_of_keys_is_full(keys, causal, traced):
+    program = str(traced(H100, shape(keys), shape(keys), causal).jaxpr)
+    assert ("PADDING" in program) == (keys != 256)
+
+
 @pytest.mark.parametrize("present", [True, False])
 @pytest.mark.parametrize("lengths", [None, (3, 5)], ids=["odd", "padded"])
 def test_it_can_be_vmapped(present, lengths, traced):

@@ -1,7 +1,10 @@
+import types
+
 import jax
 import pytest
 
-from jaxmem.runtime.compiling import Chip, chip, options, tracing_for
+from jaxmem.planner.targets import Target
+from jaxmem.runtime.compiling import Chip, Pool, chip, options, tracing_for
 
 GPU = Chip("gpu", (9, 0))
 
@@ -35,3 +38,22 @@ def test_without_overlap_nothing_is_prefetched():
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_only_a_gpu_gets_options(platform):
     assert options(Chip(platform), prefetch_layers=True) == {}
+
+
+@pytest.mark.parametrize(("size", "arguments"), [(60, 0), (72, 30), (10, 5)])
+def test_the_schedulers_limit_is_nine_tenths_of_the_pool(size, arguments):
+    factor = Pool(size << 30, card=80 << 30).slop_factor(arguments << 30)
+    temporaries = (80 * 0.8 - arguments) * factor / 100  # As XLA's GetSchedulerMemoryLimit.
+    assert arguments + temporaries == pytest.approx(0.9 * size, abs=0.33)
+
+
+def test_a_present_gpu_has_the_pool_that_a_plan_assumes(monkeypatch):
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.5")
+    planned = Target("h100", 1).pool()
+    gpu = types.SimpleNamespace(
+        platform="gpu",
+        client=types.SimpleNamespace(runtime_type="pjrt"),
+        memory_stats=lambda: {"bytes_limit": planned.card // 2},
+    )
+    assert Pool.of(gpu) == pytest.approx(planned, abs=1)
+    assert Target("h100", 1, budget=7).pool() == (7, planned.card)

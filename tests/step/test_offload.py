@@ -10,6 +10,7 @@ from support import (
     TOY,
     assert_trees_close,
     only_in_full,
+    random_state,
     random_variables,
     tiny_classify,
     tiny_config,
@@ -20,6 +21,8 @@ from support import (
 )
 
 from jaxmem.config import load_config
+from jaxmem.planner.breakdown import host_parts
+from jaxmem.planner.targets import Target
 from jaxmem.step import chunks
 from jaxmem.step.builder import Step
 from jaxmem.workdir.checkpointer import Checkpoints
@@ -112,3 +115,34 @@ def test_a_step_that_is_not_finite_changes_nothing():
     after, metrics = train_steps(step, state=state)
     assert not np.isfinite(metrics["training_loss"])
     np.testing.assert_equal(jax.tree.leaves(after), jax.tree.leaves(before))
+
+
+def test_no_numpy_array_goes_through_device_put_during_a_step(monkeypatch):
+    """Among several hosts, that would gather it from all of them to compare."""
+    step = Step(load_config(TOY, {"memory.offload": "optimizer"}), jax.devices()[:2])
+    state = step.chunks.split(random_state(step))
+    sent, device_put = [], jax.device_put
+
+    def noting(arrays, *places, **options):
+        sent.extend(jax.tree.leaves(arrays))
+        return device_put(arrays, *places, **options)
+
+    monkeypatch.setattr(jax, "device_put", noting)
+    train_steps(step, state=state)
+    assert {isinstance(x, jax.Array) for x in sent} == {True}
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("offload", ["none", "optimizer"])
+def test_a_gpus_host_holds_one_copy_to_save_and_a_pool_that_doubles(offload):
+    step = Step(load_config(TOY, {"memory.offload": offload}), Target("h100", 2).devices())
+    parts = host_parts(step, per_host=2)
+    weights = 4 * (8 * 24 * 3 + 1) * 16
+    moments = 2 * weights + 4
+    if offload == "none":
+        assert parts["a checkpoint"] == weights + moments
+        assert "spare pinned memory" not in parts
+    else:
+        assert parts["a checkpoint"] == weights
+        assert 2**18 < parts["optimizer state"] == 2 * 2 * moments
+        assert parts["optimizer state"] + parts["spare pinned memory"] == 2**19
