@@ -1,3 +1,4 @@
+import html
 import json
 import math
 import re
@@ -119,7 +120,7 @@ def test_a_sweep_of_a_users_trainer(tmp_path, capsys):
     *_, remarks, conclusion = capsys.readouterr().out.split("\n\n")
     assert "compiled" in remarks
     assert conclusion.startswith("On cpu:2, spmd=")
-    assert " ".join(conclusion.split()) in report.read_text()
+    assert " ".join(conclusion.split()) in html.unescape(report.read_text())
 
 
 COUPLED = """
