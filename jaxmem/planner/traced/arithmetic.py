@@ -10,6 +10,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.stages import Traced
 
+from jaxmem.planner.timing.kernels import Attention, Matmul
 from jaxmem.runtime.compiling import FIRST_PASS, STAND_IN
 
 _KERNELS = ("pallas_call", "ragged_dot", "dot_product_attention")
@@ -96,6 +97,29 @@ def equation_flops(equation: JaxprEqn, split: int = 1, recomputed: bool = True) 
     if name == "scan":
         return sum(inner) * params["length"]
     return sum(inner)
+
+
+def product(equation: JaxprEqn) -> Matmul | Attention | None:
+    """Returns the shape of a matmul, a convolution or a fused attention, or None if it is empty."""
+    total = equation_flops(equation)
+    if not total:
+        return None
+    name = equation.primitive.name
+    left, right = _shapes(equation.invars[:2])
+    output = _shapes(equation.outvars)[0]
+    results = math.prod(output)
+    if name == "dot_general":
+        depth = total / (2 * results)
+        rows = results * depth / math.prod(right)
+        columns = results * depth / math.prod(left)
+        return Matmul(results / (rows * columns), rows, columns, depth)
+    if name == "conv_general_dilated":
+        features = output[equation.params["dimension_numbers"].out_spec[1]]
+        return Matmul(1, results / features, features, total / (2 * results))
+    tokens_axis = -2 if equation.params.get("layout") == 1 else -3
+    queries, keys, width = left[tokens_axis], right[tokens_axis], left[-1]
+    heads = math.prod(left) / (queries * width)
+    return Attention(heads, queries, keys, width, total // (2 * math.prod(left) * keys))
 
 
 def _shapes(variables: Sequence[Any]) -> list[tuple[int, ...]]:

@@ -9,7 +9,7 @@ from jaxmem import trees
 from jaxmem.planner.breakdown import device_bytes, resident_parts
 from jaxmem.planner.cards import Card
 from jaxmem.planner.row import Row
-from jaxmem.planner.timing import rates, schedule
+from jaxmem.planner.timing import kernel_time, rates, schedule
 from jaxmem.planner.traced.arithmetic import equations
 from jaxmem.planner.traced.sketch import Sketch
 from jaxmem.step.builder import Step
@@ -103,8 +103,7 @@ class Estimate(NamedTuple):
 def _call_seconds(sketch: Sketch, step: Step, program: Program, card: Card) -> float:
     """Returns the time of one call, if no kernel overlaps with a collective."""
     computing = sum(
-        count * rates.kernel_seconds(card, kernel.moved, kernel.flops, kernel.dtype)
-        for kernel, count in sketch.kernels.items()
+        count * kernel_time.seconds(card, kernel) for kernel, count in sketch.kernels.items()
     )
     sending = sum(
         count * rates.collective_seconds(card, kind, size, step.mesh.size)

@@ -8,13 +8,14 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.stages import Traced
 
 from jaxmem.planner.cards import DTYPES
+from jaxmem.planner.timing.kernels import Kernel
 from jaxmem.planner.traced import arithmetic
 from jaxmem.runtime.compiling import is_fused_attention
 
@@ -30,14 +31,6 @@ _COLLECTIVES = {
     "ppermute": "collective-permute",
     "all_to_all": "all-to-all",
 }
-
-
-class Launch(NamedTuple):
-    """The work of a kernel: the bytes that it reads and writes, and its FLOPs in `dtype`."""
-
-    moved: float
-    flops: int
-    dtype: str
 
 
 @dataclasses.dataclass(eq=False)
@@ -65,7 +58,7 @@ class Sketch:
     """
 
     def __init__(self, platform: str, devices: int) -> None:
-        self.kernels = collections.Counter[Launch]()
+        self.kernels = collections.Counter[Kernel]()
         self.collectives = collections.Counter[tuple[str, float]]()
         self.transferred = 0.0
         self._platform = platform
@@ -115,11 +108,15 @@ class Sketch:
         self._last_read |= dict.fromkeys(reads, self._now)
         return sum(reads.values())
 
-    def _launch(
-        self, arrays: Iterable[_Array], written: float, flops: int = 0, dtype: str = "float32"
-    ) -> None:
-        moved = self._read(arrays) + written
-        self.kernels[Launch(moved, flops, dtype if dtype in DTYPES else "float32")] += 1
+    def _launch(self, arrays: Iterable[_Array], written: float) -> None:
+        self.kernels[Kernel(self._read(arrays) + written)] += 1
+
+    def _multiply(self, equation: JaxprEqn, operands: list[_Array], written: float) -> None:
+        left: Any = equation.invars[0].aval
+        dtype = left.dtype.name if left.dtype.name in DTYPES else "float32"
+        moved = self._read(operands) + written
+        flops = arithmetic.equation_flops(equation)
+        self.kernels[Kernel(moved, flops, dtype, shape=arithmetic.product(equation))] += 1
 
     def _allocate(self, sizes: Iterable[float], delay: int = 0) -> list[_Array]:
         arrays = [_Array(size) for size in sizes]
@@ -206,8 +203,7 @@ class Sketch:
             return self._allocate(sizes)
         if name in _PRODUCTS or is_fused_attention(equation.primitive, equation.params):
             self._store(*operands)
-            left: Any = equation.invars[0].aval
-            self._launch(operands, sum(sizes), arithmetic.equation_flops(equation), left.dtype.name)
+            self._multiply(equation, operands, sum(sizes))
             return self._allocate(sizes)
         if name.startswith(_REDUCTIONS) and name != "reduce_precision":
             self._launch(operands, sum(sizes))

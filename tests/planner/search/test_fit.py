@@ -24,8 +24,11 @@ from jaxmem.planner import Row, cards, planning, targets
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.search import candidates, fit
 from jaxmem.planner.targets import Target
+from jaxmem.planner.timing.kernels import Attention, Kernel, Matmul
+from jaxmem.planner.traced import arithmetic
 from jaxmem.planner.traced.estimate import Estimate
 from jaxmem.planner.traced.sketch import Sketch
+from jaxmem.runtime.compiling import STAND_IN
 from jaxmem.step.builder import Step
 
 pytestmark = pytest.mark.usefixtures("default_generator")
@@ -243,8 +246,30 @@ def test_a_sketch_fuses_elementwise_work_and_multiplies_out_loops():
     traced = jax.jit(layers).trace(jnp.ones((64, 32)), jnp.ones((10, 32, 32)))
     sketch, x, w = Sketch.of(traced, [], 0, "gpu", 1), 4 * 64 * 32, 4 * 32 * 32
     assert sketch.temporaries == 10 * x + x + w  # All inputs, one product and its weights.
-    assert sketch.kernels[x + w + x, 2 * 64 * 32 * 32, "float32"] == 10
+    assert sketch.kernels[Kernel(x + w + x, 2 * 64 * 32 * 32, shape=Matmul(1, 64, 32, 32))] == 10
     assert sketch.kernels.total() == 10 * 4 + 1  # Slice, product, tanh and stacking; the sum.
+
+
+def attention(q, k):
+    call = jax.ffi.ffi_call(STAND_IN, jax.ShapeDtypeStruct(q.shape, q.dtype))
+    return call(q, k, flops=2 * 5 * q.size * k.shape[1])
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "expected"),
+    [
+        (jax.lax.batch_matmul, [(2, 3, 7), (2, 7, 5)], Matmul(2, 3, 5, 7)),
+        (
+            lambda x, w: jax.lax.conv(x, w, (1, 1), "VALID"),
+            [(2, 3, 6, 6), (8, 3, 3, 3)],
+            Matmul(1, 2 * 4 * 4, 8, 3 * 3 * 3),
+        ),
+        (attention, [(2, 9, 3, 16), (2, 7, 3, 16)], Attention(2 * 3, 9, 7, 16, matmuls=5)),
+    ],
+)
+def test_a_trace_gives_the_shapes_that_the_time_model_takes(function, shapes, expected):
+    jaxpr = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x, "float32") for x in shapes))
+    assert arithmetic.product(jaxpr.eqns[-1]) == expected
 
 
 @pytest.mark.full
