@@ -60,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     runner = Runner(team, args.fake_devices, args.workdir, args.time_limit)
     hardware = runner.hardware()
     _log.info("Checking %s.", table.devices_of(hardware.details))
+    for note in hardware.notes:
+        _log.info(note)
     outcomes = runner.run(names, hardware.details)
 
     if team.leads:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxmem.check.accuracy import error
 from jaxmem.check.outcome import Bench, Figure, Outcome
 from jaxmem.models import attention, cudnn_attention
+from jaxmem.models.cudnn_trial import TOLERANCE, AttentionTrial
 from jaxmem.runtime import compiling
 
 _BATCH, _HEADS = 4, 2
@@ -45,7 +46,8 @@ def check(bench: Bench) -> Outcome:
     """Compares the results and the gradients, on each host's first device."""
     outcome = Outcome()
     if cudnn_attention.can_serve(jnp.bfloat16, 64):
-        form, dtype, bound = "cudnn", "bfloat16", 5e-2
+        form, dtype, bound = "cudnn", "bfloat16", TOLERANCE
+        outcome.figures.append(_trial_of_training())
     else:
         form, dtype, bound = "blockwise", "float32", 1e-3
         outcome.notes.append("cuDNN cannot serve on these devices, so blockwise was checked.")
@@ -58,6 +60,13 @@ def check(bench: Bench) -> Outcome:
         what = f"{form} in {dtype}, {case}: error"
         outcome.figures.append(Figure(what, error(found, expected), bound))
     return outcome
+
+
+def _trial_of_training() -> Figure:
+    """Returns the error in the trial that training starts with, for fewer keys than queries."""
+    errors = AttentionTrial(256, 77, width=40, dtype="float16", padded=True).errors()
+    what = "cudnn in float16, 256 queries and 77 keys x 40, padded: error"
+    return Figure(what, float(np.max(list(errors.values()))), TOLERANCE)
 
 
 def _inputs(case: _Case) -> np.ndarray:

@@ -52,7 +52,10 @@ CHECKS = {
         "--config.memory.sharding=replicate.",
     ),
     "offload": Check("steps:offload", _NO_OFFLOAD),
-    "float16": Check("steps:float16", "Use --config.dtype=bfloat16 or --config.dtype=float32."),
+    "float16": Check(
+        "steps:float16",
+        "Use --config.dtype=bfloat16 or float32. If attention fails too, its remedy may do.",
+    ),
     "resume": Check(
         "resume:check",
         "Try a --workdir on another file system, or --config.memory.sharding=replicate. Do not "

@@ -1,10 +1,10 @@
 """Starts the devices, and describes them and the software for a bug report."""
 
 import importlib.metadata
+import logging.handlers
 import os
 import platform
 import re
-import sys
 from pathlib import Path
 
 import jax
@@ -13,15 +13,11 @@ import jax.numpy as jnp
 from jaxmem.check.outcome import Outcome
 from jaxmem.data.loader.workers import cores
 from jaxmem.errors import UserError
-from jaxmem.planner.targets import host_memory
-from jaxmem.runtime import devices
+from jaxmem.runtime import devices, drivers
+from jaxmem.runtime.host_share import host_memory
 
 CPU_DEVICES = 4
 """Without an accelerator, so that the collectives really run."""
-DRIVER_ADVICE = (
-    "For an NVIDIA GPU, nvidia-smi must list it, or else its driver is missing or broken, and JAX "
-    'needs its plugin: pip install "jax[cuda12]". To check the CPU instead, give --fake_devices 4.'
-)
 _PACKAGES = re.compile(
     r"jaxmem|jax|jaxlib|flax|orbax-checkpoint|libtpu|jax-\w+-plugin|nvidia-(cudnn|nccl)-cu\d+"
 )
@@ -32,7 +28,7 @@ _DRIVER = Path("/sys/module/nvidia/version")
 def describe(fake_devices: int | None) -> Outcome:
     """Returns the hardware in `details`. It raises if there is a GPU that JAX cannot use."""
     variables = {name: x for name, x in sorted(os.environ.items()) if _VARIABLES.fullmatch(name)}
-    found = _working_devices(fake_devices)
+    found, warnings = _start(fake_devices)
     own = jax.local_devices()[0]
     details = {
         "platform": own.platform,
@@ -46,31 +42,28 @@ def describe(fake_devices: int | None) -> Outcome:
         "versions": _versions(),
         "environment": variables,
     }
-    notes = []
+    notes = warnings
     if own.platform == "cpu":
-        notes.append("All this ran on a CPU, at small sizes, so it says nothing of an accelerator.")
+        notes.append("On a CPU all sizes are small, and the results say nothing of an accelerator.")
     if own.platform == "cpu" and not fake_devices:
-        notes.append(
-            f"No accelerator was found, so all but the trainers ran on {CPU_DEVICES} fake devices "
-            f"in each process. {DRIVER_ADVICE}"
-        )
+        notes.append(f"All but the trainers use {CPU_DEVICES} fake devices in each process.")
     return Outcome(notes=notes, details=details)
 
 
-def _working_devices(fake_devices: int | None) -> list[jax.Device]:
+def _start(fake_devices: int | None) -> tuple[list[jax.Device], list[str]]:
+    """Returns devices that have computed something, and any warning about a GPU that is unused."""
+    heard = logging.handlers.BufferingHandler(capacity=100)
+    logging.getLogger(drivers.__name__).addHandler(heard)
     try:
         found = devices.start(fake_devices)
     except AssertionError as error:  # JAX's way to say that it found none of them.
         wanted = jax.config.values["jax_platforms"]
-        raise UserError(
-            f"JAX_PLATFORMS asks for {wanted}, but JAX found no such device."
-        ) from error
-    # On Linux, `start` leaves the choice to JAX only if it has seen a GPU's device files.
-    has_gpu = sys.platform == "linux" and not jax.config.values["jax_platforms"]
-    if has_gpu and found[0].platform == "cpu":
-        raise UserError("This machine has a GPU, but JAX found only the CPU.")
+        raise UserError(f"JAX_PLATFORMS is {wanted}, but JAX found no such device.") from error
+    warnings = [record.getMessage() for record in heard.buffer]
+    if warnings and not drivers.shows_no_gpu():  # Else it may be a container that was given none.
+        raise UserError(warnings[0].removeprefix("Using the CPU. "))
     jnp.square(jnp.eye(8) @ jnp.eye(8)).block_until_ready()  # An old driver fails only here.
-    return found
+    return found, warnings
 
 
 def _versions() -> dict[str, str]:

@@ -5,6 +5,7 @@ import sys
 from jaxmem.check.outcome import Bench, Figure, Outcome
 from jaxmem.config import load_config
 from jaxmem.config.load import override
+from jaxmem.loop.kernels import try_fused_attention
 from jaxmem.loop.memory import DoesNotFit, compile_if_it_fits
 from jaxmem.planner.measure import run_steps
 from jaxmem.planner.row import Row
@@ -32,7 +33,7 @@ def check(bench: Bench, trainer: str) -> Outcome:
             raise
         return Outcome(skipped=f"Its {units.memory(refusal.row.peak_bytes)} do not fit a device.")
     compilers_peak = memory_stat(step.mesh.local_devices, "peak_bytes_in_use")
-    peak, seconds = run_steps(step, run, count=3 if bench.on_cpu else 10)
+    peak, seconds = run_steps(step, run, count=2 if bench.on_cpu else 10)
 
     outcome = Outcome()
     _add_peak(outcome, plan, peak, compilers_peak)
@@ -47,7 +48,9 @@ def _step(bench: Bench, trainer: str) -> Step:
     lacks_bfloat16 = () < compiling.chip().capability < (8, 0)
     if lacks_bfloat16 and config.dtype == "bfloat16":
         settings["dtype"] = "float16"
-    return Step(override(config, settings), bench.devices)
+    config = override(config, settings)
+    try_fused_attention(config, bench.devices)  # A broken kernel is for another check to report.
+    return Step(config, bench.devices)
 
 
 def _add_peak(outcome: Outcome, plan: Row, peak: int, compilers_peak: int | None) -> None:

@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxmem.check import catalog
-from jaxmem.check.hardware import DRIVER_ADVICE
 from jaxmem.check.outcome import Outcome
 from jaxmem.check.team import Team
 from jaxmem.errors import UserError
@@ -27,6 +26,10 @@ from jaxmem.errors import UserError
 _CHILD = ("-m", "jaxmem.check.child")
 _ERROR_LINE = re.compile(r"(error|\S*(Error|Exception)):|F\d{4} ")
 """Starts the line of a user's mistake, of an exception, or of a fatal error in XLA."""
+_DRIVER_ADVICE = (
+    "If nvidia-smi does not list an NVIDIA GPU, its driver is missing or broken. "
+    "To check the CPU instead, give --fake_devices 4."
+)
 _SHOWN_LINES = 30
 _SECONDS_TO_DIE = 10
 _MOST_AT_ONCE = 4
@@ -48,7 +51,7 @@ class Runner:
         """Returns the description of the devices, or raises if they cannot be started."""
         outcome = self._run(catalog.HARDWARE)
         if outcome.error:
-            advice = "" if self.fake_devices else f"\n{DRIVER_ADVICE}"
+            advice = "" if self.fake_devices else f"\n{_DRIVER_ADVICE}"
             raise UserError(f"The devices cannot be used. {outcome.error}{advice}")
         return outcome
 
@@ -163,7 +166,7 @@ class Runner:
     def _why(self, status: int | None, lines: list[str]) -> str:
         if status is None:
             return f"It did not end within the --time_limit of {self.time_limit} s."
-        errors = [line.removeprefix("error: ")[:400] for line in lines if _ERROR_LINE.match(line)]
+        errors = [line.removeprefix("error: ")[:1000] for line in lines if _ERROR_LINE.match(line)]
         if status == -signal.SIGKILL:
             return "Its process was killed, which usually means that the host ran out of memory."
         if status < 0:

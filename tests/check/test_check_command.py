@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+import jax
 import pytest
 from processes import Process, environment, two_hosts
 
@@ -12,6 +13,7 @@ from jaxmem.check import __main__ as command
 from jaxmem.check import catalog, hardware, runner
 from jaxmem.errors import UserError
 from jaxmem.planner.timing import calibration
+from jaxmem.runtime import drivers
 
 STAND_IN = """
 import json, os, signal, sys, time
@@ -120,10 +122,18 @@ def test_help_imports_no_jax():
     assert "jaxlib" not in done.stderr
 
 
-def test_a_gpu_that_jax_cannot_use_is_not_passed_over(monkeypatch):
-    monkeypatch.setattr(hardware.devices, "start", lambda _: hardware.jax.devices())
-    monkeypatch.setattr(type(hardware.jax.config), "values", {"jax_platforms": None})
-    with pytest.raises(UserError, match="has a GPU, but JAX found only the CPU"):
+def test_a_gpu_that_jax_cannot_use_is_not_passed_over(monkeypatch, tmp_path):
+    def start(fake_devices):
+        drivers.warn_of_unused_gpu(["its library is missing"])
+        return jax.devices()
+
+    monkeypatch.setattr(hardware.devices, "start", start)
+    monkeypatch.setattr(drivers, "_ROOT", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert "its library is missing" in hardware.describe(None).notes[0]
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev" / "nvidia0").touch()
+    with pytest.raises(UserError, match=r"^This machine has a GPU, but .*its library is missing"):
         hardware.describe(None)
 
 

@@ -1,6 +1,7 @@
 """What `python -m jaxmem.check` measures: ViT-S/16 with three layers, and no remat.
 
-The batch is one device's, and takes a few GiB. With `cpu=True` everything is far smaller.
+The batch is one device's, and takes a few GiB. With `cpu=True` the step takes some 400 MiB, which
+still outweighs what a process holds besides.
 """
 
 from ml_collections import ConfigDict
@@ -16,7 +17,7 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.grad_clip_norm = 1.0
     config.model.depth = 3
     if on_cpu:
-        config.input.batch_size = 32
+        config.input.batch_size = 96
         config.model.variant = "mu/16"
     else:
         config.input.batch_size = 448

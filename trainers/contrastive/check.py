@@ -1,6 +1,7 @@
 """What `python -m jaxmem.check` measures: SigLIP B/16 with three layers in each tower.
 
-The batch is one device's, and takes a few GiB. With `cpu=True` everything is far smaller.
+The batch is one device's, and takes a few GiB. With `cpu=True` the step takes some 400 MiB, which
+still outweighs what a process holds besides.
 """
 
 from ml_collections import ConfigDict
@@ -15,12 +16,12 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.grad_clip_norm = 1.0
     config.model.image.depth = 3
     config.model.text.depth = 3
-    config.memory.remat = "full"
     if on_cpu:
-        config.input.batch_size = 32
+        config.input.batch_size = 96
         config.model.image.update(variant="mu/16")
         config.model.text.update(variant="mu")
     else:
         config.input.batch_size = 512
         config.dtype = "bfloat16"
+        config.memory.remat = "full"
     return config

@@ -1,6 +1,7 @@
 """What `python -m jaxmem.check` measures: a U-Net of two stages, with one stage of a VAE.
 
-The batch is one device's, and takes a few GiB. With `cpu=True` everything is far smaller.
+The batch is one device's, and takes a few GiB. With `cpu=True` the step takes some 400 MiB, which
+still outweighs what a process holds besides.
 """
 
 from ml_collections import ConfigDict
@@ -15,7 +16,7 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.model.student = "tiny"
     config.model.text.depth = 2
     if on_cpu:
-        config.input.batch_size = 32
+        config.input.batch_size = 48
         config.model.image.res = 16
         config.model.unet.update(widths=(32, 32), num_heads=2, groups=8)
         config.model.vae.widths = ()

@@ -1,6 +1,7 @@
 """What `python -m jaxmem.check` measures: ViT-H/14 and its predictor, with two layers each.
 
-The batch is one device's, and takes a few GiB. With `cpu=True` everything is far smaller.
+The batch is one device's, and takes a few GiB. With `cpu=True` the step takes some 400 MiB, which
+still outweighs what a process holds besides.
 """
 
 from ml_collections import ConfigDict
@@ -14,9 +15,8 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.input.pp = "value_range(-1,1)"
     config.model.image.depth = 2
     config.model.predictor.depth = 2
-    config.memory.remat = "full"
     if on_cpu:
-        config.input.batch_size = 32
+        config.input.batch_size = 96
         config.model.image.variant = "mu/14"
         config.model.predictor.width = 32
         config.mask.group_size = 32
@@ -24,4 +24,5 @@ def get_config(arg: str | None = None) -> ConfigDict:
         config.input.batch_size = 256
         config.model.image.variant = "H/14"
         config.dtype = "bfloat16"
+        config.memory.remat = "full"
     return config
