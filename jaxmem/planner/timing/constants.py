@@ -96,7 +96,12 @@ FITTED = Fitted()
 PERMUTE_BYTES_A_SECOND = 80e9
 PERMUTE_SLOW_BYTES = 64 * 2**20
 
+# From XLA's table of matmuls on an H100 (`default_matmul_perf_table`): how much longer a large one
+# takes in TensorFloat-32 than its peak and its bytes explain.
+FLOAT32_SLOWDOWN = 1.2
+
 # These are assumed.
+COLLECTIVE_CORES = 24  # What NCCL takes from the kernels that run beside it, over NVLink.
 L2_BYTES_A_CYCLE = 40  # For each core.
 HOST_SHARE = 0.75  # Of the link to the host's memory.
 NETWORK_SHARE = 0.75

@@ -28,6 +28,8 @@ def seconds(card: Card, kernel: Kernel, fitted: Fitted = FITTED) -> float:
     match kernel.shape:
         case Matmul() as shape:
             waiting = fitted.kernels.sum_cycles * shape.depth**0.5 / chip.hertz
+            # Tensor cores are fast only on what they load, so this is charged as a pass of its own.
+            waiting += _traffic(card, chip, 2 * kernel.computed, fitted)
             arithmetic = _matmul(card, chip, shape, kernel.dtype, fitted)
         case Attention() as shape:
             waiting = fitted.attention.start_cycles / chip.hertz
@@ -83,8 +85,10 @@ def _attention(card: Card, chip: Chip, shape: Attention, dtype: str, fitted: Fit
 
 def _throttled(card: Card, at_peak: float, flops: float, dtype: str, fitted: Fitted) -> float:
     """The more FLOP/s a card has for its bandwidth, the further it stays below that peak."""
-    flops_per_byte = fitted.kernels.flops_per_byte / (2 if dtype == "float32" else 1)
-    return _overlapped(at_peak, flops / (flops_per_byte * card.bandwidth), power=2)
+    least = flops / (fitted.kernels.flops_per_byte * card.bandwidth)
+    if dtype == "float32":
+        return constants.FLOAT32_SLOWDOWN * _overlapped(at_peak, 2 * least, power=2)
+    return _overlapped(at_peak, least, power=2)
 
 
 def _overlapped(one: float, other: float, power: float) -> float:

@@ -21,6 +21,7 @@ _CONTRACTED = re.compile(r'lhs_contracting_dim\w+(?:=\{|":\[)(?P<axes>[^]}]*)')
 _SLICES = ("slice", "dynamic-slice", "gather")
 _UPDATES = {"dynamic-update-slice": 1, "scatter": -1}  # With the place of the operand written.
 _VIEWS = ("bitcast", "tuple")
+_ADDRESSING = ("bitcast", "reshape", "transpose", "copy", "slice", "dynamic-slice")
 
 
 class Matmul(NamedTuple):
@@ -59,6 +60,7 @@ class Kernel(NamedTuple):
         dtype: Of the operands that are multiplied.
         transferred: Bytes read from and written to the host's memory.
         shape: Of what it multiplies, if anything.
+        computed: The bytes of a fused matmul's operands that the kernel must first compute.
     """
 
     moved: float
@@ -66,6 +68,7 @@ class Kernel(NamedTuple):
     dtype: str = "float32"
     transferred: float = 0
     shape: Matmul | Attention | None = None
+    computed: float = 0
 
 
 def kernel(within: hlo.Computation, name: str) -> Kernel:
@@ -134,7 +137,9 @@ def _arithmetic(within: hlo.Computation, op: hlo.Instruction) -> Kernel:
         inner = within.fused(op)
         each = [_arithmetic(inner, x) for x in inner.instructions.values()]
         largest = max(each, key=lambda x: x.flops)
-        return largest._replace(flops=sum(x.flops for x in each))
+        return largest._replace(
+            flops=sum(x.flops for x in each), computed=_computed_operands(inner)
+        )
     if op.opcode not in ("dot", "convolution", "custom-call") or len(op.operands) < 2:
         return Kernel(0)
     left, right = (within.instructions[name].arrays for name in op.operands[:2])
@@ -144,6 +149,19 @@ def _arithmetic(within: hlo.Computation, op: hlo.Instruction) -> Kernel:
     if shape is None:
         return Kernel(0)
     return Kernel(0, round(shape.flops), _DTYPES.get(left[0].dtype, "float32"), shape=shape)
+
+
+def _computed_operands(fused: hlo.Computation) -> int:
+    """Returns the bytes of the operands of a fusion's matmuls that it does not merely load."""
+    dots = [op for op in fused.instructions.values() if op.opcode == "dot"]
+    operands = [fused.instructions[name] for dot in dots for name in dot.operands]
+    return sum(op.bytes for op in operands if not _is_loaded(fused, op))
+
+
+def _is_loaded(fused: hlo.Computation, op: hlo.Instruction) -> bool:
+    if op.opcode in _ADDRESSING:
+        return _is_loaded(fused, fused.instructions[op.operands[0]])
+    return op.opcode == "parameter"
 
 
 def _shape(op: hlo.Instruction, left: hlo.Array, right: hlo.Array) -> Matmul | Attention | None:

@@ -51,6 +51,13 @@ def collective_seconds(
     return latency + max(inside, between)
 
 
+def cores_taken(card: Card) -> float:
+    """Returns the share of the cores that a collective takes from the kernels beside it."""
+    if card.chip is None or not card.has_nvlink:
+        return 0
+    return min(1, constants.COLLECTIVE_CORES / card.chip.cores)
+
+
 def _inside(card: Card, kind: str, sent: float, per_host: float, fitted: Fitted) -> float:
     """Returns the seconds that one device's bytes take over the links of its host."""
     if card.platform != "gpu":

@@ -87,7 +87,8 @@ class _Player:
         """Returns the tally of a computation, whose kernels run one at a time in the text's order.
 
         A collective or a transfer runs beside them from its `-start`, after any earlier one on its
-        link. It is charged only for what is left of it at its `-done`.
+        link. It is charged only for what is left of it at its `-done`, or for the cores that a
+        collective takes if that is more.
         """
         within = self.module.computations[name]
         total = new_tally()
@@ -106,8 +107,9 @@ class _Player:
             if op.opcode.endswith("-start") and '"is_sync":true' not in op.attributes:
                 for part in _BACKGROUND:
                     if cost.get(part):
-                        busy_until[part] = max(busy_until[part], seconds(total)) + cost.pop(part)
+                        busy_until[part] = max(busy_until[part], seconds(total)) + cost[part]
                         ends[key] = part, busy_until[part]
+                        cost[part] *= rates.cores_taken(self.card) if part == "communication" else 0
             add(total, cost)
         for part, end in busy_until.items():
             _wait_until(end, total, part)
