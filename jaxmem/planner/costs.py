@@ -113,7 +113,7 @@ def _add_time(row: Row, tally: schedule.Tally, card: Card) -> None:
     seconds = measured.factor * schedule.seconds(tally)
     row.time_parts = {part: measured.factor * tally[part] for part in schedule.TIME_PARTS}
     row.step_seconds = seconds
-    row.step_seconds_range = accuracy.bounds(seconds, card.platform, measured)
+    row.step_seconds_range = accuracy.bounds(seconds, card, measured)
     row.moved_bytes = round(tally["moved"])
     if row.batch_size and seconds:
         row.examples_per_second = row.batch_size / seconds

@@ -182,6 +182,15 @@ def test_work_between_start_and_done_hides_a_collective(sync, hidden):
     assert parts(*lines) == {"memory_bound": PASS, "launches": LAUNCH, "communication": left}
 
 
+def test_a_hidden_collective_still_takes_cores_from_the_kernels_beside_it():
+    start = f"%s = {X} all-reduce-start(%x), replica_groups={{}}"
+    matmuls = [f"%m{index} = {DOT}" for index in range(20)]
+    card = cards.load("h100")
+    tally = schedule.play(module(start, *matmuls, f"%y = {X} all-reduce-done(%s)"), card)
+    alone = rates.collective_seconds(card, "all-reduce", 2e6, 8)
+    assert tally["communication"] == pytest.approx(alone * 24 / 132)
+
+
 @pytest.mark.parametrize(("ahead", "waited"), [(False, 3.0), (True, 2.0)])
 def test_a_batch_that_is_sent_ahead_travels_during_the_step_before(ahead, waited):
     tally = schedule.play(module(f"%y = {X} bitcast(%x)"), CARD)
