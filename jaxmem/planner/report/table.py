@@ -240,15 +240,15 @@ def _notes(rows: Sequence[Row]) -> list[str]:
 
 def render(rows: Sequence[Row]) -> str:
     """Returns the tables and the remarks. No table is wider than `layout.WIDTH`."""
-    blocks = [wrapped(shared_settings(rows))]
     identity = _table(rows, _identity(rows))
     is_numbered = identity.width > _WIDEST_IDENTITY
+    key = [shared_settings(rows)]
     if is_numbered:
-        key = [wrapped(f"Row {number}: {name(row, rows)}") for number, row in enumerate(rows, 1)]
-        blocks.append("\n".join(key))
+        key += [f"Row {number}: {name(row, rows)}" for number, row in enumerate(rows, 1)]
+    key_lines = [wrapped(text) for text in key if text]
+    blocks = ["\n".join([_text(summary(rows), identity, is_numbered), *key_lines])]
 
     titled = [
-        ("", summary(rows)),
         ("", breakdown(rows)),
         ("Predicted time:\n", times(rows)),
         ("The whole run, predicted:\n", whole_runs(rows)),
@@ -259,7 +259,7 @@ def render(rows: Sequence[Row]) -> str:
             blocks.append(title + _text(table, identity, is_numbered))
     blocks += [runners_up(row).text for row in rows if row.runners_up]
     blocks.append("\n".join(map(wrapped, remarks(rows))))
-    return "\n\n".join(block for block in blocks if block)
+    return "\n\n".join(blocks)
 
 
 def _text(table: Table, identity: Table, is_numbered: bool) -> str:
