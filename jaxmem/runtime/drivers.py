@@ -37,7 +37,7 @@ def explained() -> Iterator[list[str]]:
     def is_other_news(record: logging.LogRecord) -> bool:
         _, error, _ = record.exc_info or (None, None, None)
         if error:
-            complaints.append(_one_line(error))
+            complaints.append(_sentence(error))
         return not error and "NVIDIA GPU may be present" not in record.getMessage()
 
     log = logging.getLogger("jax._src.xla_bridge")
@@ -47,9 +47,9 @@ def explained() -> Iterator[list[str]]:
     except RuntimeError as error:
         if "initialize backend 'cuda'" not in str(error):
             raise
-        reason, *_ = *complaints, _one_line(error)
+        reason, *_ = *complaints, _sentence(error)
         raise UserError(
-            f"JAX cannot start on the GPU: {reason}. {_REMEDY} JAX_PLATFORMS=cpu does without it."
+            f"JAX cannot start on the GPU: {reason} {_REMEDY} JAX_PLATFORMS=cpu does without it."
         ) from error
     finally:
         log.removeFilter(is_other_news)
@@ -60,7 +60,7 @@ def warn_of_unused_gpu(complaints: list[str]) -> None:
     if os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return
     if complaints:
-        cause = f"JAX's plugin for it failed: {complaints[0]}. {_REMEDY}"
+        cause = f"JAX's plugin for it failed: {complaints[0]} {_REMEDY}"
     elif any(_ROOT.glob(_NVIDIA_FILES)):
         cause = f"JAX has no plugin for it. Run {_INSTALL}."
     elif any(map(_is_nvidia_gpu, _ROOT.glob("sys/bus/pci/devices/*"))):
@@ -81,5 +81,6 @@ def _is_nvidia_gpu(device: Path) -> bool:
     return vendor.startswith(_NVIDIA_VENDOR) and kind.startswith(_DISPLAY_CLASS)
 
 
-def _one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:400].rstrip(".")
+def _sentence(error: BaseException) -> str:
+    text = " ".join(str(error).split())[:400]
+    return text if text.endswith((".", "?")) else f"{text}."

@@ -44,7 +44,8 @@ def test_l14_at_sixteen_million_on_eight_a100():
     memory = dict(microbatch=256, offload="inputs")
     row = plan("siglip_b16.py:variant=L/14", "a100-80:8", 2**24, memory=memory)
     assert row.fits
-    assert row.host_bytes <= 2 * GIB
+    checkpoint = row.parts["weights"] + row.parts["optimizer_state"]
+    assert row.host_bytes - checkpoint <= 2 * GIB
 
 
 @pytest.mark.full

@@ -138,11 +138,12 @@ def test_a_gpus_host_holds_one_copy_to_save_and_a_pool_that_doubles(offload):
     step = Step(load_config(TOY, {"memory.offload": offload}), Target("h100", 2).devices())
     parts = host_parts(step, per_host=2)
     weights = 4 * (8 * 24 * 3 + 1) * 16
+    variables = weights + 4 + 4  # With one number of state, and a frozen one.
     moments = 2 * weights + 4
     if offload == "none":
-        assert parts["a checkpoint"] == weights + moments
+        assert parts["a checkpoint"] == variables + moments
         assert "spare pinned memory" not in parts
     else:
-        assert parts["a checkpoint"] == weights
+        assert parts["a checkpoint"] == variables
         assert 2**18 < parts["optimizer state"] == 2 * 2 * moments
         assert parts["optimizer state"] + parts["spare pinned memory"] == 2**19
