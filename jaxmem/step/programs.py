@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -104,8 +105,13 @@ class Tracer:
         return Program(jitted.trace(*arguments, self.controls), arguments, **facts)
 
 
+def opened(jaxpr: Any) -> Jaxpr:
+    """Returns a jaxpr without its constants. JAX gives some closed over theirs, and some bare."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
 def reads_arguments(traced: jax.stages.Traced) -> list[bool]:
     """Returns for each leaf of a program's arguments whether any result depends on it."""
-    jaxpr = getattr(traced.jaxpr, "jaxpr", traced.jaxpr)  # JAX 0.10 wraps it in a `ClosedJaxpr`.
+    jaxpr = opened(traced.jaxpr)
     _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     return is_read

@@ -12,6 +12,7 @@ from jax.stages import Traced
 
 from jaxmem.planner.timing.kernels import Attention, Matmul
 from jaxmem.runtime.compiling import FIRST_PASS, STAND_IN
+from jaxmem.step.programs import opened
 
 _KERNELS = ("pallas_call", "ragged_dot", "dot_product_attention")
 _RECOMPUTATION = re.compile(f"rematted_computation|{FIRST_PASS}")
@@ -55,11 +56,6 @@ def _length(jaxpr: Jaxpr) -> int:
     for equation in jaxpr.eqns:
         total += sum(_length(opened(called)) for called in jaxprs_in_params(equation.params))
     return total
-
-
-def opened(jaxpr: Any) -> Jaxpr:
-    """Returns a jaxpr without its constants. JAX gives some closed over theirs, and some bare."""
-    return getattr(jaxpr, "jaxpr", jaxpr)
 
 
 def _jaxpr_flops(jaxpr: Jaxpr, split: int, recomputed: bool) -> int:

@@ -18,6 +18,7 @@ from jaxmem.planner.cards import DTYPES
 from jaxmem.planner.timing.kernels import Kernel
 from jaxmem.planner.traced import arithmetic
 from jaxmem.runtime.compiling import is_fused_attention
+from jaxmem.step.programs import opened
 
 _VIEWS = {"reshape", "squeeze", "transpose", "copy", "stop_gradient", "name", "sharding_constraint"}
 _VIEWS |= {"freeze"}  # Of a reference, to which gradients were added in place.
@@ -133,7 +134,7 @@ class Sketch:
 
     def _run(self, jaxpr: Jaxpr, arguments: Sequence[_Array]) -> list[_Array]:
         """Goes through the equations, and returns the results."""
-        jaxpr = arithmetic.opened(jaxpr)
+        jaxpr = opened(jaxpr)
         known = dict(zip(jaxpr.invars, arguments, strict=True))
         users = collections.Counter(id(x) for equation in jaxpr.eqns for x in equation.invars)
 
