@@ -13,8 +13,7 @@ from matplotlib.lines import Line2D
 from jaxmem.comparison import REPORT_TITLE, costs
 from jaxmem.comparison.history import History, metric_names, printable
 from jaxmem.comparison.tables import Section
-from jaxmem.planner.report.page import _CSS, _wide
-from jaxmem.planner.report.plots import _figure, _line_style, _style, _svg
+from jaxmem.planner.report import figures, markup
 
 _MORE_CSS = """
 th, td { text-align: left; }
@@ -34,29 +33,15 @@ def render(runs: Sequence[History], tables: Sequence[Section], verdict: Sequence
     names = [run.name for run in runs]
     parts = {}
     if verdict:
-        parts["Verdict"] = "".join(f"<p>{escape(text)}</p>\n" for text in verdict)
+        parts["Verdict"] = markup.paragraphs(verdict)
     for table in tables:
         parts[table.title] = _table(names, table.rows)
     results = {x: {run.name: run.curve(x) for run in runs} for x in metric_names(runs)}
     for title, panels in ("Metrics by step", results), ("Costs by step", _cost_panels(runs)):
         drawn = {name: curves for name, curves in panels.items() if _has_curve(curves)}
         if drawn:
-            parts[title] = _wide(_plot(names, drawn))
-    body = "\n".join(f"<section><h2>{h}</h2>\n{html}</section>" for h, html in parts.items())
-    return f"""<!DOCTYPE html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{REPORT_TITLE}</title>
-<style>{_CSS}{_MORE_CSS}</style>
-</head>
-<body><main>
-<h1>{REPORT_TITLE}</h1>
-{body}
-</main></body>
-</html>
-"""
+            parts[title] = markup.wide(_plot(names, drawn))
+    return markup.page(REPORT_TITLE, f"<h1>{REPORT_TITLE}</h1>", parts, _MORE_CSS)
 
 
 def _table(names: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -65,7 +50,7 @@ def _table(names: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     for row in rows:
         cells = "".join(f"<td>{escape(text)}</td>" for text in row)
         lines.append(f"<tr>{cells}</tr>")
-    return _wide("<table>\n" + "\n".join(lines) + "\n</table>")
+    return markup.wide("<table>\n" + "\n".join(lines) + "\n</table>")
 
 
 def _cost_panels(runs: Sequence[History]) -> dict[str, _Curves]:
@@ -93,19 +78,19 @@ def _has_curve(curves: _Curves) -> bool:
 
 def _plot(names: Sequence[str], panels: Mapping[str, _Curves]) -> str:
     """Returns an SVG with a panel for each title."""
-    styles = {name: _line_style(index, len(names)) for index, name in enumerate(names)}
+    styles = {name: figures.line_style(index, len(names)) for index, name in enumerate(names)}
     for style in styles.values():
         style["markersize"] *= 0.7  # These panels are smaller than the planner's.
     across = min(_ACROSS, len(panels))
     down = math.ceil(len(panels) / across)
-    with _style():
+    with figures.style():
         keys = {name: Line2D([], [], **style) for name, style in styles.items()}
-        figure = _figure(2.5 * down, keys)
+        figure = figures.with_legend(2.5 * down, keys)
         for index, (title, curves) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(down, across, index)
             axes.set_title(textwrap.fill(printable(title), 32, max_lines=3), fontsize=9.5)
             _draw(axes, curves, styles)
-        return _svg(figure)
+        return figures.svg(figure)
 
 
 def _draw(axes: Axes, curves: _Curves, styles: Mapping[str, dict[str, Any]]) -> None:

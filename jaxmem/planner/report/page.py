@@ -3,35 +3,9 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from jaxmem.planner.report import table, verdict
+from jaxmem.planner.report import markup, table, verdict
 from jaxmem.planner.report.layout import Table
 from jaxmem.planner.row import Row
-
-_CSS = """
-body { margin: 0; background: #f5f7fa; color: #1f2933; font: 15px/1.5 system-ui, sans-serif; }
-main { max-width: 1180px; margin: auto; padding: 32px 20px; }
-h1 { margin: 0; font-size: 26px; }
-h2 { margin: 0 0 8px; font-size: 18px; }
-p { margin: 0 0 12px; color: #52606d; }
-p, li { overflow-wrap: anywhere; }
-ol { columns: 2 420px; font-size: 13px; }
-ul { margin: 0; padding-left: 20px; }
-section { margin-top: 20px; padding: 20px 24px; background: white;
-          border: 1px solid #e4e7eb; border-radius: 10px; }
-.wide { overflow-x: auto; }
-svg { display: block; width: 100%; min-width: 680px; max-width: 1040px; height: auto;
-      margin: 0 auto 12px; }
-table { width: 100%; border-collapse: collapse; font-size: 13px;
-        font-variant-numeric: tabular-nums; }
-th, td { padding: 5px 8px; text-align: right; }
-th { color: #52606d; vertical-align: bottom; }
-td { border-top: 1px solid #e4e7eb; white-space: nowrap; }
-th:first-child, td:first-child { text-align: left; }
-.verdict { color: #1f2933; font-size: 22px; font-weight: 600; }
-pre { margin: 0 0 12px; white-space: pre-wrap; overflow-wrap: anywhere; }
-tr.failed { background: #fef3f2; color: #b42318; }
-tr.answer { background: #ecfdf3; font-weight: 600; }
-"""
 
 
 def render(
@@ -41,15 +15,17 @@ def render(
     from jaxmem.planner.report import plots  # Matplotlib is slow to import.
 
     headline, *reasons = verdict.sentences(rows)
-    opening = f'<p class="verdict">{escape(headline)}</p>\n' + _paragraphs([*reasons, *conclusions])
+    opening = f'<p class="verdict">{escape(headline)}</p>\n' + markup.paragraphs(
+        [*reasons, *conclusions]
+    )
     opening += "".join(f"<pre>{escape(command.strip())}</pre>\n" for command in commands)
-    summary = _paragraphs([table.shared_settings(rows)]) + _table(table.summary(rows), rows)
+    summary = markup.paragraphs([table.shared_settings(rows)]) + _table(table.summary(rows), rows)
     sections = {"Verdict": opening, "Summary": summary}
 
     costs = plots.costs(rows)
     if costs:
         whole_runs = _table(table.whole_runs(rows), [row for row in rows if row.run_hours])
-        sections["The whole run"] = _wide(costs) + whole_runs
+        sections["The whole run"] = markup.wide(costs) + whole_runs
 
     timed = table.timed(rows)
     if timed:
@@ -64,45 +40,23 @@ def render(
             f"{row.hardware}, batch {row.batch_size or 1:,}, {plots.variant(row)}"
             for row in plots.tradeoff_rows(rows)
         )
-        sections["Memory against time"] = f"{lead}{_wide(tradeoff)}<ol>\n{key}</ol>"
+        sections["Memory against time"] = f"{lead}{markup.wide(tradeoff)}<ol>\n{key}</ol>"
 
     has_several_counts = len({row.devices for row in rows}) > 1
     scaling = plots.scaling(rows) if has_several_counts else None
     if scaling:
         searched = any(row.answer for row in rows)
         lead = "<p>Each point is the search's answer, if it has one.</p>" if searched else ""
-        sections["Memory and bytes sent against device count"] = lead + _wide(scaling)
+        sections["Memory and bytes sent against device count"] = lead + markup.wide(scaling)
 
     stacks = plots.stacks(rows)
     if stacks:
         parts = _table(table.breakdown(rows), [row for row in rows if row.parts])
-        sections["Where the memory goes"] = _wide(stacks) + parts
+        sections["Where the memory goes"] = markup.wide(stacks) + parts
 
     sections["Remarks"] = f"<ul>\n{_items(table.remarks(rows))}</ul>"
-    body = "\n".join(f"<section><h2>{h}</h2>\n{html}</section>" for h, html in sections.items())
-    return f"""<!DOCTYPE html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Memory plan: {escape(title)}</title>
-<style>{_CSS}</style>
-</head>
-<body><main>
-<h1>Memory plan</h1>
-<p><code>{escape(title)}</code></p>
-{body}
-</main></body>
-</html>
-"""
-
-
-def _wide(html: str) -> str:
-    return f'<div class="wide">{html}</div>'
-
-
-def _paragraphs(texts: Iterable[str]) -> str:
-    return "".join(f"<p>{escape(text)}</p>\n" for text in texts if text)
+    header = f"<h1>Memory plan</h1>\n<p><code>{escape(title)}</code></p>"
+    return markup.page(f"Memory plan: {title}", header, sections)
 
 
 def _items(texts: Iterable[str]) -> str:
@@ -116,7 +70,7 @@ def _table(contents: Table, rows: Sequence[Row]) -> str:
     for row, texts in zip(rows, contents.cells, strict=True):
         cells = "".join(f"<td>{escape(text)}</td>" for text in texts)
         lines.append(f"<tr{_css_class(row)}>{cells}</tr>")
-    return _wide("<table>\n" + "\n".join(lines) + "\n</table>")
+    return markup.wide("<table>\n" + "\n".join(lines) + "\n</table>")
 
 
 def _css_class(row: Row) -> str:

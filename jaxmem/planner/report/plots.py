@@ -1,60 +1,31 @@
 """Rows as SVG plots. The same rows always give the same text."""
 
-import contextlib
-import io
 import math
 import textwrap
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import matplotlib.style
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from jaxmem.planner.report import table
+from jaxmem.planner.report import figures, table
 from jaxmem.planner.row import PARTS, Row, part_label
 from jaxmem.runtime import units
 
-_INK = "#1f2933"
-_FAINT = "#e4e7eb"
 _GREY = "#cbd2d9"
 _RED = "#b42318"
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#52606d")
-_MARKERS = ("o", "s", "D", "^", "v", "P", "X", "h")
-_DASHES = ((), (5, 3), (1.5, 2.5))
 _CAPACITY: dict[str, Any] = dict(color=_RED, linewidth=1.3, linestyle=(0, (4, 2)))
 _MARGIN: dict[str, Any] = dict(facecolor=_RED, alpha=0.12, linewidth=0)
-_RANGE: dict[str, Any] = dict(color=_INK, linewidth=1.2, marker="|", markersize=8)
-_MEASURED: dict[str, Any] = dict(color=_INK, marker="D", markersize=4, linestyle="none")
+_RANGE: dict[str, Any] = dict(color=figures.INK, linewidth=1.2, marker="|", markersize=8)
+_MEASURED: dict[str, Any] = dict(color=figures.INK, marker="D", markersize=4, linestyle="none")
 _FRONT: dict[str, Any] = dict(
-    color=_INK, linewidth=1, marker="o", markersize=13, markerfacecolor="none"
+    color=figures.INK, linewidth=1, marker="o", markersize=13, markerfacecolor="none"
 )
 _FIELDS = {"peak_bytes": "whole step", "loss_bytes": "loss alone", "collective_bytes": "bytes sent"}
 _OFF_SCALE = 10  # A capacity this many times the largest peak would flatten the plot.
-_WIDTH = 10.0
-_STYLE = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "jaxmem",
-    "text.parse_math": False,
-    "font.size": 9.5,
-    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
-    "axes.titlesize": 10.5,
-    "axes.titleweight": "bold",
-    "axes.titlelocation": "left",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": "#9aa5b1",
-    "axes.axisbelow": True,
-    "grid.color": _FAINT,
-    "legend.frameon": False,
-    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
-}
 
 
 class _Point(NamedTuple):
@@ -88,14 +59,14 @@ def scaling(
         return None
     drawn = {name(row) for known in panels.values() for row in known}
     names = [text for text in dict.fromkeys(map(name, rows)) if text in drawn]
-    styles = {text: _line_style(index, len(names)) for index, text in enumerate(names)}
+    styles = {text: figures.line_style(index, len(names)) for index, text in enumerate(names)}
     fields = {field for _, field in panels}
     across = max(2, len(fields)) if len(panels) > 1 else 1
     down = math.ceil(len(panels) / across)
     title_height = 0.3 if title else 0
-    with _style():
+    with figures.style():
         keys = {text: Line2D([], [], **style) for text, style in styles.items()}
-        figure = _figure(3.6 * down + title_height, keys)
+        figure = figures.with_legend(3.6 * down + title_height, keys)
         for index, ((target, field), known) in enumerate(panels.items()):
             axes = figure.add_subplot(down, across, index + 1)
             axes.set_title(f"{target}, {_FIELDS[field]} (compiled)")
@@ -106,7 +77,7 @@ def scaling(
             _scaling_axes(axes, known, field)
         if title:
             figure.suptitle(title, fontsize=11.5)
-        return _svg(figure)
+        return figures.svg(figure)
 
 
 def _scaling_panels(
@@ -129,21 +100,6 @@ def _scaling_panels(
 def _size(row: Row, field: str) -> Any:
     """Returns the bytes in one of `_FIELDS`, or None."""
     return vars(row)[field]
-
-
-def _line_style(index: int, count: int) -> dict[str, Any]:
-    """Returns a line's looks. Later ones are thinner, so that none hides an earlier one."""
-    depth = 1 - index / max(count - 1, 1)
-    dashes = _DASHES[index % len(_DASHES)]
-    return dict(
-        color=_COLOURS[index % len(_COLOURS)],
-        marker=_MARKERS[index % len(_MARKERS)],
-        markersize=5 + min(7, 3 * (count - 1)) * depth,
-        markerfacecolor="none",
-        markeredgewidth=1.3,
-        linewidth=1.3 + 0.7 * depth,
-        linestyle=(0, dashes) if dashes else "-",
-    )
 
 
 def _scaling_axes(axes: Axes, rows: Sequence[Row], field: str) -> None:
@@ -207,15 +163,21 @@ def tradeoff(rows: Sequence[Row]) -> str | None:
     front = sorted(point for point in fitting if not any(x.beats(point) for x in fitting))
     hardware = dict.fromkeys(row.hardware for row in rows)
     styles: dict[str, dict[str, Any]] = {
-        text: dict(color=_COLOURS[i % len(_COLOURS)], marker=_MARKERS[i % len(_MARKERS)], ls="none")
+        text: dict(
+            color=figures.COLOURS[i % len(figures.COLOURS)],
+            marker=figures.MARKERS[i % len(figures.MARKERS)],
+            ls="none",
+        )
         for i, text in enumerate(hardware)
     }
-    with _style():
+    with figures.style():
         keys = {text: Line2D([], [], **style) for text, style in styles.items()}
         if any(row.fits is False for row in rows):
-            keys["does not fit"] = Line2D([], [], color=_INK, marker="o", mfc="none", ls="none")
+            keys["does not fit"] = Line2D(
+                [], [], color=figures.INK, marker="o", mfc="none", ls="none"
+            )
         keys["front of best choices"] = Line2D([], [], **_FRONT)
-        figure = _figure(4.4, keys)
+        figure = figures.with_legend(4.4, keys)
         axes = figure.add_subplot()
         if front:
             axes.plot(*zip(*front, strict=True), **_FRONT)
@@ -227,7 +189,7 @@ def tradeoff(rows: Sequence[Row]) -> str | None:
         axes.set_title(f"{what}, memory (compiled) against time (predicted)")
         axes.set_ylabel("time per example" if per_example else "time per step")
         _tradeoff_axes(axes, points)
-        return _svg(figure)
+        return figures.svg(figure)
 
 
 def _size_and_time(row: Row, per_example: bool) -> _Point:
@@ -275,20 +237,24 @@ def stacks(rows: Sequence[Row]) -> str | None:
         return None
     used = dict.fromkeys(part for row in rows for part, size in (row.parts or {}).items() if size)
     order = dict.fromkeys([*PARTS, *used])
-    colours = {part: _COLOURS[i % len(_COLOURS)] for i, part in enumerate(order) if part in used}
+    colours = {
+        part: figures.COLOURS[i % len(figures.COLOURS)]
+        for i, part in enumerate(order)
+        if part in used
+    }
     lines = max(_bar_label(row).count("\n") + 1 for row in rows)
     heights = [0.9 + (0.14 + 0.16 * lines) * len(group) for group in by_target.values()]
-    with _style():
+    with figures.style():
         keys: dict[str, Any] = {part_label(p): Patch(color=c) for p, c in colours.items()}
         keys["margin, which must stay free"] = Patch(**_MARGIN)
         keys["capacity"] = Line2D([], [], **_CAPACITY)
         if any(row.measured_bytes for row in rows):
             keys["measured peak"] = Line2D([], [], **_MEASURED)
-        figure = _figure(sum(heights), keys)
+        figure = figures.with_legend(sum(heights), keys)
         grid = figure.add_gridspec(len(heights), height_ratios=[h - 0.8 for h in heights])
         for index, group in enumerate(by_target.values()):
             _stack_panel(figure.add_subplot(grid[index]), group, colours)
-        return _svg(figure)
+        return figures.svg(figure)
 
 
 def _bar_label(row: Row) -> str:
@@ -329,7 +295,7 @@ def _stack_panel(axes: Axes, rows: Sequence[Row], colours: dict[str, str]) -> No
             xytext=(6, 0),
             textcoords="offset points",
             va="center",
-            color=_RED if row.fits is False else _INK,
+            color=_RED if row.fits is False else figures.INK,
             bbox=dict(facecolor="white", edgecolor="none", pad=1),
         )
     title = f"{rows[0].target}, peak per device (compiled)"
@@ -362,18 +328,18 @@ def costs(rows: Sequence[Row]) -> str | None:
     panels = {"hours": [(row.run_hours, row.run_hours_range) for row in runs]}
     if any(row.run_cost_range for row in runs):
         panels["cost"] = [(row.run_cost, row.run_cost_range) for row in runs]
-    with _style():
-        keys: dict[str, Any] = {"prediction": Patch(color=_COLOURS[0])}
+    with figures.style():
+        keys: dict[str, Any] = {"prediction": Patch(color=figures.COLOURS[0])}
         if any(row.fits is False for row in runs):
             keys["does not fit"] = Patch(color=_GREY)
         keys["range"] = Line2D([], [], **_RANGE)
-        figure = _figure(0.9 + (0.2 + 0.16 * lines) * len(runs), keys)
+        figure = figures.with_legend(0.9 + (0.2 + 0.16 * lines) * len(runs), keys)
         all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
         for axes, (title, bars) in zip(all_axes, panels.items(), strict=True):
             axes.set_title(f"{title} (predicted)")
             _cost_panel(axes, runs, bars)
         all_axes[0].set_yticks(range(len(runs)), labels, fontsize=8.5)
-        return _svg(figure)
+        return figures.svg(figure)
 
 
 def _cost_panel(
@@ -383,7 +349,7 @@ def _cost_panel(
     for y, (row, (value, ends)) in enumerate(zip(rows, bars, strict=True)):
         if value is None or ends is None:
             continue
-        axes.barh(y, value, 0.62, color=_GREY if row.fits is False else _COLOURS[0])
+        axes.barh(y, value, 0.62, color=_GREY if row.fits is False else figures.COLOURS[0])
         axes.plot(ends, [y, y], **_RANGE)
         beside: dict[str, Any] = dict(xytext=(6, 0), textcoords="offset points", va="center")
         axes.annotate(f"{units.figure(value)} ({table.span(ends)})", (ends[-1], y), **beside)
@@ -403,38 +369,3 @@ def _tick(size: float, _: object) -> str:
     if "." in number:
         number = number.rstrip("0").rstrip(".")
     return f"{number} {unit}"
-
-
-@contextlib.contextmanager
-def _style() -> Iterator[None]:
-    with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # The viewer's fonts draw the text.
-        yield
-
-
-def _figure(height: float, keys: dict[str, Any]) -> Figure:
-    """Returns a figure with a legend below `height` inches for its panels."""
-    labels = [textwrap.fill(text, 115, max_lines=3) for text in keys]
-    columns = max(1, min(4, 115 // (max(map(len, labels)) + 9)))
-    down = math.ceil(len(labels) / columns)
-    lines = down + sum(label.count("\n") for label in labels)
-    layout = ConstrainedLayoutEngine(h_pad=0.09, w_pad=0.12)
-    figure = Figure((_WIDTH, height + 0.15 + 0.25 * lines), layout=layout)
-    figure.legend(
-        list(keys.values()),
-        labels,
-        loc="outside lower center",
-        ncols=math.ceil(len(labels) / down),
-        handlelength=3,
-        labelspacing=0.8,
-    )
-    return figure
-
-
-def _svg(figure: Figure) -> str:
-    buffer = io.StringIO()
-    figure.savefig(
-        buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    )
-    text = buffer.getvalue()
-    return "".join(line.strip() + "\n" for line in text[text.index("<svg") :].splitlines())

@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 import pytest
 
 from jaxmem.planner import Row
+from jaxmem.planner.report import figures, plots, table, verdict
 from jaxmem.planner.report import page as report
-from jaxmem.planner.report import plots, table, verdict
 from jaxmem.planner.row import PARTS
 from jaxmem.planner.timing.schedule import TIME_PARTS
 
@@ -36,7 +36,7 @@ class Page(HTMLParser):
 @pytest.fixture
 def figure(monkeypatch):
     """Makes a plotting function return its Matplotlib figure."""
-    monkeypatch.setattr(plots, "_svg", lambda figure: figure)
+    monkeypatch.setattr(figures, "svg", lambda figure: figure)
     return lambda plot, rows: plot(rows)
 
 
