@@ -190,7 +190,7 @@ class Planner:
         key = _describe(config, target)
         if key not in self._last_step:
             compilable, _ = _compilable(config, target)
-            self._last_step = {key: Step(compilable, target.devices())}
+            self._last_step = {key: Step(compilable, target.devices(), target.pool())}
         return self._last_step[key]
 
     def _row(
@@ -201,7 +201,7 @@ class Planner:
         compile_: Callable[[], Row],
     ) -> Row:
         """Returns the row that `compile_` makes of these programs, or made of them before."""
-        key = [fingerprint(traced) for traced in traces], plain(config), str(target), target.card
+        key = [fingerprint(traced) for traced in traces], _describe(config, target)
         found = self.cache.get(key) if self.cache else None
         if found:
             return Row(**found)
@@ -282,7 +282,7 @@ def set_slope(row: Row, other: Row) -> None:
 
 
 def _describe(config: ConfigDict, target: Target) -> str:
-    return repr((plain(config), str(target), target.card))
+    return repr((plain(config), str(target), target.card, target.pool()))
 
 
 def _trainer_source(config: ConfigDict) -> bytes:

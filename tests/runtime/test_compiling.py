@@ -2,8 +2,12 @@ import types
 
 import jax
 import pytest
+from support import TOY
 
+from jaxmem.config import load_config
+from jaxmem.planner.planning import Planner
 from jaxmem.planner.targets import Target
+from jaxmem.runtime import compiling
 from jaxmem.runtime.compiling import Chip, Pool, chip, options, tracing_for
 
 GPU = Chip("gpu", (9, 0))
@@ -57,3 +61,18 @@ def test_a_present_gpu_has_the_pool_that_a_plan_assumes(monkeypatch):
     )
     assert Pool.of(gpu) == pytest.approx(planned, abs=1)
     assert Target("h100", 1, budget=7).pool() == (7, planned.card)
+
+
+@pytest.mark.compiler
+def test_a_plan_is_compiled_for_its_budget(monkeypatch):
+    factors = []
+
+    def noting(*chip, slop_factor, **others):
+        factors.append(slop_factor)
+        return options(*chip, slop_factor=slop_factor, **others)
+
+    monkeypatch.setattr(compiling, "options", noting)
+    planner = Planner(cache=None)
+    for gib in 10, 20:
+        planner.estimate(load_config(TOY), Target("h100", 1, budget=gib << 30))
+    assert factors == [14, 28]  # Nine tenths of the budget, over 80% of 80 GiB.
