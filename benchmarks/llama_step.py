@@ -74,7 +74,7 @@ def main() -> None:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
 
     def step(params: Any, state: Any, tokens: jax.Array) -> Any:
-        specs = dict(in_specs=P("data"), out_specs=P("data"), check_vma=False)
+        specs: dict[str, Any] = dict(in_specs=P("data"), out_specs=P("data"), check_vma=False)
         gradients = jax.shard_map(jax.grad(loss), mesh=mesh, **specs)(params, tokens)
         updates, state = OPTIMIZER.update(gradients, state, params)
         return optax.apply_updates(params, updates), state

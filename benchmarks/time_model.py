@@ -13,7 +13,7 @@ FOLDER holds three Parquet tables of 16-bit kernels. Each has the columns `card`
 import argparse
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.parquet
@@ -25,7 +25,7 @@ from jaxmem.planner.timing import kernel_time, rates
 from jaxmem.planner.timing.constants import FITTED, Fitted
 from jaxmem.planner.timing.kernels import Attention, Kernel, Matmul
 
-Columns = dict[str, np.ndarray]
+Columns = dict[str, Any]  # Arrays, which the model takes in place of single numbers.
 Table = dict[str, Columns]
 """The measurements of each card."""
 
@@ -43,13 +43,14 @@ def matmul_seconds(card: cards.Card, x: Columns, fitted: Fitted) -> np.ndarray:
     m, n, k = x["m"], x["n"], x["k"]
     shape = Matmul(1, m, n, k)
     kernel = Kernel(2 * (m * k + n * k + m * n), shape.flops, "float16", shape=shape)
-    return kernel_time.seconds(card, kernel, fitted)
+    return np.asarray(kernel_time.seconds(card, kernel, fitted))
 
 
 def attention_seconds(card: cards.Card, x: Columns, fitted: Fitted) -> np.ndarray:
     shape = Attention(x["batch"] * x["heads"], x["tokens"], x["tokens"], x["head_width"])
     moved = 4 * 2 * shape.heads * shape.queries * shape.width
-    return kernel_time.seconds(card, Kernel(moved, shape.flops, "float16", shape=shape), fitted)
+    kernel = Kernel(moved, shape.flops, "float16", shape=shape)
+    return np.asarray(kernel_time.seconds(card, kernel, fitted))
 
 
 def collective_seconds(card: cards.Card, x: Columns, fitted: Fitted) -> np.ndarray:
@@ -150,8 +151,8 @@ def main() -> None:
             cells += [[part.field, name, "", median_error(x)] for name, x in in_use.items()]
             continue
         left_out = {name: part.ratios(name, unseen[name]) for name in part.table}
-        for ratios in left_out, in_use:
-            ratios["all"] = np.concatenate(list(ratios.values()))
+        for by_card in left_out, in_use:
+            by_card["all"] = np.concatenate(list(by_card.values()))
         for name, ratios in left_out.items():
             cells.append([part.field, name, median_error(ratios), median_error(in_use[name])])
     headings = "Part", "Card", "Median error, left out", "With the constants in use"
