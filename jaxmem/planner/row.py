@@ -7,12 +7,15 @@ from jaxmem.planner.targets import Target
 from jaxmem.runtime import units
 
 FORMAT = 1
-MARGINS = {"cpu": 0.20, "gpu": 0.13, "tpu": 0.05}
+MARGINS = {"cpu": 0.20, "gpu": 0.08, "tpu": 0.05}
 """The share of the capacity that `fits` leaves free, for what the compiler does not see.
 
-Measured peaks have reached 1.21 times the plan on a CPU, and 1.14 times on a GPU. No TPU has been
-measured. `docs/benchmarks.md` has the cases.
+Measured peaks have reached 1.21 times the plan on a CPU. On a GPU that ran the towers in the
+planned order, they have reached 1.03 times. No TPU has been measured. `docs/benchmarks.md` has the
+cases.
 """
+PRESENT_GPU_MARGIN = 0.05
+"""A GPU's own compile includes the kernels that it chose. A named one may choose 3% worse."""
 
 PARTS = {  # Whether a part is exact, from array shapes, or derived from the compiler's total.
     "weights": "exact",
@@ -89,6 +92,8 @@ class Row:
     @property
     def margin(self) -> float:
         """The share of the capacity that must stay free."""
+        if self.platform == "gpu" and self.target == "local":
+            return PRESENT_GPU_MARGIN
         return MARGINS[self.platform]
 
     @property

@@ -185,8 +185,9 @@ def test_a_measured_rate_is_the_work_over_the_time(tmp_path, monkeypatch):
     assert detect._rates.__wrapped__(jax.devices()[0])["copy"] == pytest.approx(2e9)
 
 
-@pytest.mark.parametrize(("target", "excess"), [("h200", 1.145), ("cpu", 1.215), ("local", 1.215)])
+@pytest.mark.parametrize(("target", "excess"), [("h200", 1.035), ("cpu", 1.215), ("local", 1.215)])
 def test_no_measured_case_of_the_docs_would_have_been_said_to_fit(target, excess):
+    """On the H200, these are the steps that ran the towers in the planned order."""
     row = Row(target, 1, peak_bytes=10 * GIB)
     row.judge(int(excess * 10 * GIB))
     assert row.fits is False
@@ -216,3 +217,17 @@ def test_capacity_follows_the_installed_allocator(
     assert Target("h100", 1).capacity() == targets.capacity_of([real]) == int(share * whole)
     devices.leave_gpus_free()
     assert Target("h100", 1).capacity() == int(share * whole)
+
+
+def test_a_named_gpu_leaves_room_for_the_margin_of_a_present_one(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+
+    def fits(target, share):
+        row = Row(target, 1, peak_bytes=int(share * 80 * 2**30))
+        row.judge(80 * 2**30)
+        return row.fits
+
+    assert fits("h100", 0.919)
+    assert not fits("h100", 0.921)
+    assert fits("local", 0.919 * 1.03)  # The most by which a card has exceeded such a plan.
+    assert not fits("local", 0.951)

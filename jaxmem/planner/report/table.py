@@ -197,13 +197,13 @@ def remarks(rows: Sequence[Row]) -> list[str]:
         lines.append(
             "'evaluators' is the peak of the largest one, with the state. It must fit as well."
         )
-    margins = {row.platform: row.margin for row in rows if row.fits is not None}
-    for platform, margin in margins.items():
+    judged = [row for row in rows if row.fits is not None]
+    margins = {_kind_of_device(row): row.margin for row in judged}
+    for device, margin in margins.items():
         lines.append(
-            f"On a {platform.upper()}, a step fits if its peak leaves {margin:.0%} of the "
-            "capacity free."
+            f"On {device}, a step fits if its peak leaves {margin:.0%} of the capacity free."
         )
-    if "gpu" in margins:
+    if any(row.platform == "gpu" and row.target != "local" for row in judged):
         lines.append(
             "GPU plans see neither NCCL's buffers nor the workspace that autotuning picks."
         )
@@ -274,3 +274,9 @@ def _text(table: Table, identity: Table, is_numbered: bool) -> str:
         number = next(number for number, names in numbered if names == line[:leading])
         cells.append([str(number), *line[leading:]])
     return folded(Table(["row", *table.headings[leading:]], cells), 1)
+
+
+def _kind_of_device(row: Row) -> str:
+    if row.platform == "gpu" and row.target == "local":
+        return "this machine's GPU"
+    return f"a {row.platform.upper()}"
