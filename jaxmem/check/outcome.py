@@ -60,7 +60,7 @@ class Outcome:
     def from_dict(cls, fields: dict[str, Any]) -> "Outcome":
         """Undoes `dataclasses.asdict`, after a trip through JSON."""
         figures = [Figure(*figure) for figure in fields["figures"]]
-        return cls(**fields | {"figures": figures})
+        return dataclasses.replace(cls(**fields), figures=figures)
 
     @property
     def status(self) -> str:
@@ -73,7 +73,7 @@ class Outcome:
     def reason(self) -> str:
         """Why the check failed or was skipped. It is empty if it passed."""
         beyond = [
-            f"{figure.what}: {figure.value:.3g}, where {figure.bound:.3g} is allowed."
+            f"{figure.what}: {figure.value:.4g}, where {figure.bound:.4g} is allowed."
             for figure in self.figures
             if not figure.holds
         ]

@@ -89,7 +89,7 @@ def test_a_collective_that_garbles(monkeypatch, tmp_path, collective):
 
     def garbled(tree, *arguments, **options):
         sent = real(tree, *arguments, **options)
-        return jax.tree.map(lambda x: x[::-1] if jnp.ndim(x) == 2 else x, sent)
+        return jax.tree.map(lambda x: x / 2 if jnp.ndim(x) == 2 else x, sent)
 
     monkeypatch.setattr(jax.lax, collective, garbled)
     figures = broken(collectives.check(bench(tmp_path), collective))

@@ -1,6 +1,6 @@
 """What `python -m jaxmem.check` measures: ViT-S/16 with three layers, and no remat.
 
-The batch is one device's, and takes a few GiB. With `cpu=True` the step takes some 400 MiB, which
+The batch is one device's, and takes a few GiB. With `cpu=True` the step takes 250 to 500 MiB, which
 still outweighs what a process holds besides.
 """
 

@@ -1,6 +1,6 @@
 """What `python -m jaxmem.check` measures: ViT-H/14 and its predictor, with two layers each.
 
-The batch is one device's, and takes a few GiB. With `cpu=True` the step takes some 400 MiB, which
+The batch is one device's, and takes a few GiB. With `cpu=True` the step takes 250 to 500 MiB, which
 still outweighs what a process holds besides.
 """
 
@@ -16,7 +16,7 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.model.image.depth = 2
     config.model.predictor.depth = 2
     if on_cpu:
-        config.input.batch_size = 96
+        config.input.batch_size = 64
         config.model.image.variant = "mu/14"
         config.model.predictor.width = 32
         config.mask.group_size = 32

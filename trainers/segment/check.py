@@ -1,6 +1,6 @@
 """What `python -m jaxmem.check` measures: DeepLabv3 with one block in each stage, in float32.
 
-The batch is one device's, and takes a few GiB. With `cpu=True` the step takes some 400 MiB, which
+The batch is one device's, and takes a few GiB. With `cpu=True` the step takes 250 to 500 MiB, which
 still outweighs what a process holds besides.
 """
 
@@ -15,9 +15,9 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.input.pp = "value_range(-1,1)"
     config.model.head.rates = (12,)
     if on_cpu:
-        config.input.batch_size = 32
+        config.input.batch_size = 12
         config.model.image.res = 129
-        config.model.backbone.update(depths=(3, 3), width=16)
+        config.model.backbone.depths = (1, 1)
         config.model.head.width = 32
     else:
         config.input.batch_size = 8
