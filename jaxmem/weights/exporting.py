@@ -22,17 +22,18 @@ from jaxmem.workdir.runs import absolute, in_bucket, locate, read_config, start_
 def export(
     path: str, form: str, out: str, trainer: str | None = None, which: str = "", ema: bool = False
 ) -> int:
-    """Writes a checkpoint in the workdir `path` as "hf" or "npz", and returns its step.
+    """Writes a checkpoint in the workdir `path` in the format `form`, and returns its step.
 
     `which` is a step or "best", and by default the newest. With `ema`, the averages are written.
-    For "hf", the trainer's file defines `export_hf(config, variables, folder)`. It gets NumPy
-    variables and an empty local folder. A trainer that is not shipped must be named in `trainer`.
+    For "hf", the trainer's file defines `export_hf(config, variables, folder)`, and for "open_clip"
+    `export_open_clip`. Each gets NumPy variables and an empty local folder. A trainer that is not
+    shipped must be named in `trainer`.
     """
     workdir = locate(path)
     target = absolute(out)
     newest = read_config(workdir, trainer)
-    if form == "hf" and "export_hf" not in vars(plugins.trainer_module(newest.trainer)):
-        raise UserError(f"The trainer {newest.trainer} defines no export_hf. Use --format npz.")
+    if form != "npz":
+        _check_trainer(newest.trainer, form)
     step = chosen_step(workdir, which) if which else 0
     try:
         _check_target(target, form)
@@ -41,12 +42,13 @@ def export(
         variables = lora.merged(variables, plain(config))
         with drafts.scratch(_drafting_place(target)) as scratch:
             draft = scratch / "draft"
-            if form == "hf":
+            if form == "npz":
+                npz.write(draft, variables, saved.describe_run(plain(config)))
+            else:
                 # The tokenizer and `model_init` are read again, wherever this command is run.
                 values = anchored(plain(config), start_folders(workdir, step))
-                _write_hf(ConfigDict(values).lock(), variables, _logged_near(workdir, step), draft)
-            else:
-                npz.write(draft, variables, saved.describe_run(plain(config)))
+                logged = _logged_near(workdir, step)
+                _write_folder(form, ConfigDict(values).lock(), variables, logged, draft)
             with drafts.uninterrupted():
                 publishing.publish(draft, target)
     except (OSError, ImportError) as error:
@@ -61,14 +63,21 @@ def _drafting_place(target: epath.Path) -> Path:
     return Path(target if target.is_dir() else target.parent)
 
 
-def _write_hf(
-    config: ConfigDict, variables: Variables, logged: list[dict[str, float]], draft: Path
+def _check_trainer(trainer: str, form: str) -> None:
+    hooks = vars(plugins.trainer_module(trainer))
+    if f"export_{form}" not in hooks:
+        others = "hf or npz" if "export_hf" in hooks else "npz"
+        raise UserError(f"The trainer {trainer} defines no export_{form}. Use --format {others}.")
+
+
+def _write_folder(
+    form: str, config: ConfigDict, variables: Variables, logged: list[dict[str, float]], draft: Path
 ) -> None:
     hooks = vars(plugins.trainer_module(config.trainer))
-    if "before_export_hf" in hooks:
-        variables = hooks["before_export_hf"](config, variables, logged)
+    if f"before_export_{form}" in hooks:
+        variables = hooks[f"before_export_{form}"](config, variables, logged)
     draft.mkdir()
-    hooks["export_hf"](config, variables, draft)
+    hooks[f"export_{form}"](config, variables, draft)
     publishing.follow_umask(draft)
 
 
@@ -94,8 +103,8 @@ def _check_target(target: epath.Path, form: str) -> None:
             )
     if form == "npz" and (target.suffix != ".npz" or target.is_dir()):
         raise UserError(f"--out {target} must name a file that ends in .npz.")
-    if form == "hf" and target.exists():
+    if form != "npz" and target.exists():
         if not target.is_dir():
-            raise UserError(f"--out {target} is a file, but --format hf writes a folder.")
+            raise UserError(f"--out {target} is a file, but --format {form} writes a folder.")
         if (target / "checkpoints").exists():
             raise UserError(f"--out {target} is a workdir, with its own config.json. Give another.")
