@@ -70,6 +70,8 @@ class ImageTower(nn.Module):
         patch_dropout: The share of each image's patches to drop in training.
         posemb_std: The initial spread of the position embeddings, if not the form's own.
         posemb: `learn`, or `sincos2d` for fixed waves.
+        registers: The number of learned tokens that take part in attention, but not in pooling.
+        final_norm: Where the last norm is: `before_pool`, `after_pool` or `none`.
     """
 
     spec: Transformer
@@ -80,6 +82,8 @@ class ImageTower(nn.Module):
     patch_dropout: float = 0.0
     posemb_std: float = 0.0
     posemb: str = "learn"
+    registers: int = 0
+    final_norm: str = "before_pool"
 
     @nn.compact
     def __call__(
@@ -110,24 +114,32 @@ class ImageTower(nn.Module):
             x += self.param("pos_embedding", position_init, (1, *x.shape[1:])).astype(x.dtype)
         if self.patch_dropout and keys is not None:
             x = _drop_patches(x, self.patch_dropout, fold(keys, 0))
+        if self.registers:
+            registers = self.param("registers", _normal(0.02), (1, self.registers, width))
+            x = _prepend(registers, x)
         if self.pool_type in ("tok", "tok_gap"):
             token_init = _normal(width**-0.5) if self.clip else nn.initializers.zeros
             token = self.param("cls", token_init, (1, 1, width))
             if self.clip:
                 token += self.param("cls_pos_embedding", token_init, (1, 1, width))
-            x = jnp.concatenate([jnp.tile(token.astype(x.dtype), (len(x), 1, 1)), x], axis=1)
+            x = _prepend(token, x)
         if self.clip:
             x = spec.norm("pre_norm")(x)
         x = dropout(x, spec.dropout, fold(keys, 1))
-        x = Encoder(spec, name="Transformer")(x, keys=fold(keys, 2), gather=gather)
+        encoder = Encoder(spec, final_norm=self.final_norm == "before_pool", name="Transformer")
+        x = encoder(x, keys=fold(keys, 2), gather=gather)
+        if self.registers and self.pool_type not in ("tok", "tok_gap"):
+            x = x[:, self.registers :]
         if self.pool_type == "map":
             x = MAPHead(spec)(x)
         elif self.pool_type == "tok_gap":
-            x = jnp.concatenate([x[:, 0], x[:, 1:].mean(axis=1)], axis=1)
+            x = jnp.concatenate([x[:, 0], x[:, 1 + self.registers :].mean(axis=1)], axis=1)
         elif self.pool_type == "gap":
             x = x.mean(axis=1)
         else:
             x = x[:, 0]
+        if self.final_norm == "after_pool":
+            x = spec.norm("pooled_norm")(x)
         return _project(x, self.out_dim, spec, self.clip)
 
 
@@ -192,6 +204,10 @@ def sincos2d(grid: Sequence[int], width: int) -> Float[np.ndarray, "patches widt
     rates = np.geomspace(1, 1e-4, width // 4)
     rows, columns = (x.reshape(-1, 1) * rates for x in np.indices(grid))
     return np.hstack([np.sin(columns), np.cos(columns), np.sin(rows), np.cos(rows)])
+
+
+def _prepend(learned: Float[Array, "1 count width"], x: Tokens) -> Float[Array, "batch all width"]:
+    return jnp.concatenate([jnp.tile(learned.astype(x.dtype), (len(x), 1, 1)), x], axis=1)
 
 
 def _drop_patches(x: Tokens, share: float, keys: Keys) -> Float[Array, "batch kept width"]:

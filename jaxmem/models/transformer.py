@@ -58,7 +58,8 @@ class Transformer:
     """The sizes and conventions of a stack of blocks.
 
     Unless `layer_scale` is 0, each branch ends in a learned factor for each channel, which starts
-    at that value.
+    at that value. `activation` is one of `ACTIVATIONS`, or "swiglu", for which the MLP's first
+    layer gives `mlp_dim` gates and then as many values.
     """
 
     width: int
@@ -130,6 +131,11 @@ class Attention(nn.Module):
         return _project(y, *out).reshape(x.shape)
 
 
+def _swiglu(x: Float[Array, "*batch doubled"]) -> Float[Array, "*batch hidden"]:
+    gates, values = jnp.split(x, 2, axis=-1)
+    return jax.nn.silu(gates) * values
+
+
 class MlpBlock(nn.Module):
     """Two dense layers around an activation."""
 
@@ -140,9 +146,10 @@ class MlpBlock(nn.Module):
         spec = self.spec
         bias = nn.initializers.normal(spec.inits.mlp_bias_std)
         dense = functools.partial(nn.Dense, dtype=spec.compute.dtype, bias_init=bias)
-        y = dense(spec.mlp_dim, kernel_init=spec.inits.mlp_in)(x)
+        is_gated = spec.activation == "swiglu"
+        y = dense(2 * spec.mlp_dim if is_gated else spec.mlp_dim, kernel_init=spec.inits.mlp_in)(x)
         y = checkpoint_name(y, "product")  # For the remat policy "dots".
-        y = activation(ACTIVATIONS[spec.activation])(y)
+        y = activation(_swiglu if is_gated else ACTIVATIONS[spec.activation])(y)
         y = dropout(y, spec.dropout, keys)
         return dense(spec.width, kernel_init=spec.inits.mlp_out)(y)
 
@@ -172,9 +179,10 @@ class Block(nn.Module):
 
 
 class Encoder(nn.Module):
-    """A stack of blocks and a final norm."""
+    """A stack of blocks, and by default a final norm."""
 
     spec: Transformer
+    final_norm: bool = True
 
     @nn.compact
     def __call__(
@@ -197,7 +205,7 @@ class Encoder(nn.Module):
             gather=gather,
             compute=spec.compute,
         )
-        return spec.norm("encoder_norm")(x)
+        return spec.norm("encoder_norm")(x) if self.final_norm else x
 
 
 class MAPHead(nn.Module):

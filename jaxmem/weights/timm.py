@@ -38,6 +38,7 @@ _NAME = re.compile(
 )
 _DEFAULTS: dict[str, Any] = dict(
     global_pool="token",
+    reg_tokens=0,
     class_token=True,
     no_embed_class=False,
     pre_norm=False,
@@ -83,7 +84,7 @@ _ONLY: dict[str, tuple[Any, ...]] = dict(  # Arguments of which only these value
     dynamic_img_pad=(False,),
     use_naflex=(False,),
 )
-_SIZE_ARGUMENTS = "embed_dim depth num_heads mlp_ratio patch_size img_size reg_tokens".split()
+_SIZE_ARGUMENTS = ("embed_dim", "depth", "num_heads", "mlp_ratio", "patch_size", "img_size")
 _WITHOUT_EFFECT = re.compile(r".*_rate|num_classes|dynamic_img_size|weight_init|fix_init")
 """Arguments that change nothing in what saved weights compute at their own resolution."""
 _POOLS = {"token": "tok", "avg": "gap", "map": "map"}
