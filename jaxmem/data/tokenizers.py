@@ -10,6 +10,7 @@
 """
 
 import functools
+import gzip
 import json
 import string
 from collections.abc import Callable, Mapping
@@ -19,6 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jaxmem.data import added_tokens
 from jaxmem.data.added_tokens import Added, AddedToken
 from jaxmem.errors import UserError, unknown
+from jaxmem.runtime import open_clip_files
 from jaxmem.runtime.hub import Repo
 
 if TYPE_CHECKING:
@@ -30,11 +32,16 @@ RELEASED = {  # big_vision's names for plain SentencePiece models.
     "c4_en": ("google/siglip-base-patch16-224", "spiece.model"),
     "gemma": ("google/siglip2-base-patch16-224", "tokenizer.model"),
 }
+OPEN_CLIP = "open_clip"
+"""The name of open_clip's own tokenizer, which has the vocabulary of OpenAI's CLIP."""
+OPEN_CLIP_SIZE = 49_408
+_OPEN_CLIP_MERGES = 48_894
+_OPENAI_CLIP = "openai/clip-vit-base-patch32"
 _END_TOKENS = ("</s>", "<eos>", "<|endoftext|>", "<end_of_text>", "[SEP]")
 _ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
 _SPACE = "▁"
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_CLIP_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+_CLIP_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 
 
 class Tokenizer(NamedTuple):
@@ -91,13 +98,17 @@ def load_tokenizer(model: str) -> Tokenizer:
     if model in RELEASED:
         repo, name = RELEASED[model]
         return _sentencepiece(Repo(repo).file(name), config={}, added={})
+    if model == OPEN_CLIP:
+        return _from_merges(_open_clip_merges())
     path = Path(model).expanduser()
+    if path.is_file() and path.name.endswith(".txt.gz"):
+        return _from_merges(path)
     if path.is_file() and path.suffix == ".json":
         return _from_json(path, config={}, added={})
     if path.is_file():
         return _sentencepiece(path, config={}, added={})
     if not path.is_dir() and ("/" not in model or path.suffix in (".model", ".json")):
-        error = unknown("tokenizer", model, [*_BUILT_IN, *RELEASED])
+        error = unknown("tokenizer", model, [*_BUILT_IN, *RELEASED, OPEN_CLIP])
         raise UserError(f"{error} Or give a Hugging Face id, or a folder or file that exists.")
     return _from_repo(Repo(model))
 
@@ -271,20 +282,57 @@ def _from_json(path: Path, config: Mapping[str, Any], added: Added) -> Tokenizer
 def _clip(vocab: Path, merges: Path, config: Mapping[str, Any], added: Added) -> Tokenizer:
     """Returns CLIP's tokenizer from the older pair of files, which Stable Diffusion ships."""
     import tokenizers
-    from tokenizers import normalizers, pre_tokenizers
+    from tokenizers import normalizers
 
     try:
         pairs = tokenizers.models.BPE.from_file(str(vocab), str(merges), end_of_word_suffix="</w>")
     except Exception as error:
         raise UserError(f"{vocab} and {merges} are not CLIP's tokenizer: {error}") from error
-    model: Any = tokenizers.Tokenizer(pairs)
+    model = _clip_pipeline(pairs)
     model.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
+    return _from_pipeline(model, config, added, vocab)
+
+
+def _open_clip_merges() -> Path:
+    try:
+        installed = open_clip_files.find("bpe_simple_vocab_16e6.txt.gz")
+        return installed or Repo(_OPENAI_CLIP).file("merges.txt")
+    except UserError as error:
+        raise UserError(
+            "open_clip's tokenizer takes its vocabulary from an installed open_clip, or else from "
+            f"the hub. Run `{open_clip_files.INSTALL}`. {error}"
+        ) from None
+
+
+def _from_merges(path: Path) -> Tokenizer:
+    """Returns open_clip's `SimpleTokenizer`, whose vocabulary follows from its list of merges."""
+    import tokenizers
+
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    try:
+        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        _, *lines = data.decode().split("\n")
+        merges: list[Any] = [tuple(line.split()) for line in lines[:_OPEN_CLIP_MERGES]]
+        pieces = [*letters, *(f"{letter}</w>" for letter in letters), *map("".join, merges)]
+        ids = {piece: i for i, piece in enumerate([*pieces, "<|startoftext|>", "<|endoftext|>"])}
+        pairs = tokenizers.models.BPE(ids, list(filter(None, merges)), end_of_word_suffix="</w>")
+    except Exception as error:  # The library raises nothing narrower.
+        raise UserError(f"{path} is not a list of CLIP's merges: {error}") from error
+    return _from_pipeline(_clip_pipeline(pairs), config={}, added={}, path=path)
+
+
+def _clip_pipeline(pairs: "tokenizers.models.BPE") -> Any:
+    """Returns a pipeline that splits words as CLIP does, and adds its start and end tokens."""
+    import tokenizers
+    from tokenizers import pre_tokenizers
+
+    model: Any = tokenizers.Tokenizer(pairs)
     words = pre_tokenizers.Split(tokenizers.Regex(_CLIP_WORDS), "removed", invert=True)
     model.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False)])
     ends = [(name, model.token_to_id(name)) for name in ("<|endoftext|>", "<|startoftext|>")]
     frame = "<|startoftext|> $A <|endoftext|>"
     model.post_processor = tokenizers.processors.TemplateProcessing(frame, special_tokens=ends)
-    return _from_pipeline(model, config, added, vocab)
+    return model
 
 
 def lowers_by_itself(model: "tokenizers.Tokenizer") -> bool:

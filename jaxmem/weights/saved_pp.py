@@ -22,7 +22,7 @@ _DROPPED = (
     "flatten",
     "onehot",
 )
-_RESIZES = ("resize", "resize_small", "resize_long")
+_RESIZES = ("resize", "resize_small", "resize_long", "resize_to_fit")
 _FRAMING = ("decode", "central_crop", *_RESIZES, *_CROPS)
 """Ops that choose which pixels a model sees, but not what their values mean."""
 _DETERMINISTIC = (
@@ -197,7 +197,8 @@ def split_pp(spec: str, res: int = 0, max_len: int = 0) -> tuple[str, str]:
     """Returns the image ops and the text ops of `spec`, for other sizes where those are not 0."""
 
     def sized(call: Call) -> str:
-        sizes = dict(resize=res, resize_small=res, central_crop=res, tokenize=max_len)
+        sizes = dict.fromkeys(("resize", "resize_small", "resize_to_fit", "central_crop"), res)
+        sizes["tokenize"] = max_len
         if not sizes.get(call.name):
             return str(call)
         size_key = next(iter(call.options))

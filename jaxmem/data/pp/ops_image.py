@@ -16,6 +16,10 @@ Size = int | Sequence[int]
 # Decoding a thumbnail is nearly all overhead, so thumbnails are kept: at most about 80 MiB.
 _THUMBNAIL_BYTES = 1024
 _THUMBNAILS_KEPT = 32_768
+_HALVES: dict[str, Callable[[int], int]] = {
+    "down": lambda spare: spare // 2,
+    "even": lambda spare: round(spare / 2),
+}
 
 
 @register("decode", inkey="image")
@@ -98,11 +102,49 @@ def _resize_side(
     return transform
 
 
+@register("resize_to_fit", inkey="image")
+def resize_to_fit(
+    size: Size, side: str = "longest", method: str = "bicubic", fill: int | Sequence[int] = 0
+) -> Transform:
+    """Scales an image without distorting it, and pads or crops it to `size`, as open_clip does.
+
+    If the "longest" side is to fit, all of the image is kept, between bars of the colour `fill`.
+    If the "shortest" is, the middle of it is kept.
+    """
+    sides = sides_of(size)
+    _check_method(size, method)
+    if side not in ("longest", "shortest"):
+        raise unknown("side", side, ("longest", "shortest"))
+    if np.shape(fill) not in ((), (3,)) or not np.isin(fill, range(256)).all():
+        raise ValueError(f"fill is one whole number from 0 to 255, or three, not {fill!r}.")
+
+    def transform(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        old = _pixels(image).shape[:2]
+        ratios = np.divide(old, sides)
+        ratio = ratios.max() if side == "longest" else ratios.min()
+        height, width = (max(1, round(length / ratio)) for length in old)
+        resized = resampling.resize(image, (height, width), method, antialias=True)
+        if side == "shortest":
+            return _crop(resized, sides, _HALVES["even"])
+        padded = np.full((*sides, *image.shape[2:]), fill, image.dtype)
+        top = (sides[0] - height) // 2
+        left = (sides[1] - width) // 2
+        padded[top : top + height, left : left + width] = resized
+        return padded
+
+    return transform
+
+
 @register("central_crop", inkey="image")
-def central_crop(crop_size: Size | None = None) -> Transform:
-    """Cuts out the middle: by default, the largest square."""
+def central_crop(crop_size: Size | None = None, rounding: str = "down") -> Transform:
+    """Cuts out the middle: by default, the largest square.
+
+    A margin that ends in half a pixel is rounded "down", or to an "even" number as in torchvision.
+    """
     sides = None if crop_size is None else sides_of(crop_size)
-    return lambda image, rng: _crop(image, sides, lambda spare: spare // 2)
+    if rounding not in _HALVES:
+        raise unknown("rounding", rounding, _HALVES)
+    return lambda image, rng: _crop(image, sides, _HALVES[rounding])
 
 
 @register("random_crop", inkey="image")

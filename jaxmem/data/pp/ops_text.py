@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxmem.config import limits
+from jaxmem.data import cleaning
 from jaxmem.data.pp.registry import Transform, register, require_size
 from jaxmem.data.tokenizers import load_tokenizer
 from jaxmem.errors import UserError, unknown
@@ -40,6 +41,7 @@ def tokenize(
     pad_value: int | None = None,
     lower: bool = True,
     sample_if_multi: bool = True,
+    clean: str = "",
 ) -> Transform:
     """Turns a text into `max_len` int32 ids.
 
@@ -51,18 +53,23 @@ def tokenize(
         pad_value: The padding id, if not the tokenizer's own.
         lower: Whether to lower-case the text first.
         sample_if_multi: Of several texts, whether to take a random one or the first.
+        clean: How open_clip would clean the text first: "whitespace", "lower" or "canonicalize".
     """
     require_size("max_len", max_len, limits.WIDTH)
     if not isinstance(model, str):
         raise ValueError(f"model is a name in quotes, not {model!r}.")
     if eos not in _EOS_MODES:
         raise unknown("eos", eos, _EOS_MODES)
+    if clean and clean not in cleaning.MODES:
+        raise unknown("clean", clean, cleaning.MODES)
     if not isinstance(pad_value, int | None):
         raise ValueError(f"pad_value is a token id, not {pad_value!r}.")
 
     @functools.lru_cache(maxsize=4096)
     def encode(text: str) -> np.ndarray:
         tokenizer = load_tokenizer(model)
+        if clean:
+            text = cleaning.cleaned(text, clean)
         if lower:
             text = tokenizer.lower_case(text)
         ids = tokenizer.encode(text)
