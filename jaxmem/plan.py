@@ -75,8 +75,8 @@ def _parser() -> cli.Parser:
         help="the examples of an epoch, for the hours of a run whose data is not here",
     )
     add("--measure", action="store_true", help="also run a few steps of each row on this machine")
-    add("--json", type=_writable, metavar="FILE", help="write the rows as JSON")
-    add("--report", type=_writable, metavar="FILE.html", help="write a page with plots")
+    add("--json", type=cli.writable, metavar="FILE", help="write the rows as JSON")
+    add("--report", type=cli.writable, metavar="FILE.html", help="write a page with plots")
     return parser
 
 
@@ -126,13 +126,6 @@ def _priced_targets(hardware: Sequence[str | float]) -> list[tuple[str, float | 
                 "as in --target a100-80:8 --price 1.50 --target h100:8 --price 2.50."
             )
     return pairs
-
-
-def _writable(text: str) -> Path:
-    path = Path(text).expanduser()
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"cannot write {text}; give a file in an existing folder")
-    return path
 
 
 def main(argv: Sequence[str] | None = None) -> int:
