@@ -1,4 +1,4 @@
-"""The commands in the README, on shrunken models, and the script for accelerators."""
+"""The commands in the README, on shrunken models, and the races."""
 
 import re
 import shlex
@@ -29,14 +29,27 @@ FIRST = re.findall(r"^(\./run [^#\n]*?) *(?:#.*)?$", README, re.MULTILINE)
 
 
 def test_the_readmes_first_commands_are_in_ci():
-    assert [command.split()[1] for command in FIRST] == ["train", "test", "plan"]
-    assert all(f"\n{command}" in joined(".ci/run") for command in FIRST)
+    names = [command.split()[1] for command in FIRST]
+    assert names == ["train", "test", "plan", "train", "train", "compare"]
+    assert all(f"\n{command}" in joined(".ci/run") for command in FIRST[:2])
+
+
+@pytest.mark.full
+def test_the_readmes_two_runs_agree(tmp_path):
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    for command in FIRST[3:]:
+        _, name, *words = shlex.split(command)
+        shorter = ["--config.total_steps=20", "--fake_devices=2"] if name == "train" else []
+        with Process(*words, *shorter, command=name, cwd=tmp_path) as run:
+            output = run.ends_with(0)
+    assert "Results: ppermute and psum agree." in output
+    assert (tmp_path / "comparison.html").exists()
 
 
 @pytest.mark.newest
 @pytest.mark.compiler
 def test_the_readme_shows_the_real_comparison():
-    argv = sys.executable, "-m", "jaxmem.plan", *shlex.split(FIRST[-1])[2:]
+    argv = sys.executable, "-m", "jaxmem.plan", *shlex.split(FIRST[2])[2:]
     done = subprocess.run(argv, capture_output=True, text=True, cwd=ROOT, env=environment())
     assert done.returncode == 0, done.stderr
     progress, shown = re.search(r"```text\n(.*?)\n\.\.\.\n(.*?)```", README, re.DOTALL).groups()

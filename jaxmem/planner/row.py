@@ -7,12 +7,12 @@ from jaxmem.planner.targets import Target
 from jaxmem.runtime import units
 
 FORMAT = 1
-MARGINS = {"cpu": 0.20, "gpu": 0.08, "tpu": 0.05}
+MARGINS = {"cpu": 0.35, "gpu": 0.08, "tpu": 0.05}
 """The share of the capacity that `fits` leaves free, for what the compiler does not see.
 
-Measured peaks have reached 1.21 times the plan on a CPU. On a GPU that ran the towers in the
-planned order, they have reached 1.03 times. No TPU has been measured. `docs/benchmarks.md` has the
-cases.
+Measured peaks have reached 1.52 times the plan on a CPU, with convolutions. On a GPU that ran the
+towers in the planned order, they have reached 1.03 times. No TPU has been measured.
+`docs/benchmarks.md` has the cases.
 """
 PRESENT_GPU_MARGIN = 0.05
 """A GPU's own compile includes the kernels that it chose. A named one may choose 3% worse."""

@@ -185,13 +185,13 @@ def test_a_measured_rate_is_the_work_over_the_time(tmp_path, monkeypatch):
     assert detect._rates.__wrapped__(jax.devices()[0])["copy"] == pytest.approx(2e9)
 
 
-@pytest.mark.parametrize(("target", "excess"), [("h200", 1.035), ("cpu", 1.215), ("local", 1.215)])
+@pytest.mark.parametrize(("target", "excess"), [("h200", 1.035), ("cpu", 1.525), ("local", 1.525)])
 def test_no_measured_case_of_the_docs_would_have_been_said_to_fit(target, excess):
     """On the H200, these are the steps that ran the towers in the planned order."""
     row = Row(target, 1, peak_bytes=10 * GIB)
     row.judge(int(excess * 10 * GIB))
     assert row.fits is False
-    row.judge(13 * GIB)
+    row.judge(int(1.06 * excess * 10 * GIB))
     assert row.fits
 
 
