@@ -7,11 +7,12 @@ from typing import Any
 from etils import epath
 
 from jaxmem import trees
-from jaxmem.runtime.hub import Repo
+from jaxmem.runtime.hub import Repo, split_scheme
 from jaxmem.weights import saved
 from jaxmem.weights.names import Arrays
 
 Pretrained = tuple[Arrays, dict[str, Any]]
+Reader = Callable[[Repo], Pretrained]
 
 
 def split_source(spec: str) -> tuple[str, str]:
@@ -19,20 +20,25 @@ def split_source(spec: str) -> tuple[str, str]:
 
     Neither `gs://bucket/x.npz` nor a folder with a colon in its name is split.
     """
-    match = re.fullmatch(r"(.+):(\w[\w/]*)", spec)
-    if not match or epath.Path(spec).expanduser().exists():
+    scheme, rest = split_scheme(spec)
+    match = re.fullmatch(r"(.+):(\w[\w/]*)", rest)
+    if not match or epath.Path(rest).expanduser().exists():
         return spec, ""
     source, subtree = match.groups()
-    return source, subtree
+    return scheme + source, subtree
 
 
-def read_pretrained(source: str, read_hf: Callable[[Repo], Pretrained]) -> Pretrained:
+def read_pretrained(source: str, read_hf: Reader, **others: Reader) -> Pretrained:
     """Returns flat parameters under big_vision's names, and the config values known of them.
 
     Args:
-        source: A workdir, a .npz, or a Hugging Face id or folder.
-        read_hf: Returns the same pair for a Hugging Face model, whose names only a method knows.
+        source: A workdir, a .npz, a Hugging Face id or folder, or a file of PyTorch's weights.
+        read_hf: Returns the same pair for a model of `transformers`. A method knows its names.
+        **others: Readers of other layouts, such as `open_clip` and `timm`. The rest are refused.
     """
     if saved.kind(source) == "hf":
-        return read_hf(Repo(source))
+        repo = Repo(source)
+        readers = {"transformers": read_hf} | others
+        repo.expect(*readers)
+        return readers[repo.layout](repo)
     return trees.flatten(saved.read_run(source).params), saved.run_config(source)

@@ -9,8 +9,9 @@ from jaxmem.config import durations
 from jaxmem.config.defaults import ENGINE_KEYS, has_own_lora
 from jaxmem.config.values import plain
 from jaxmem.errors import UserError
-from jaxmem.runtime import plugins
-from jaxmem.runtime.hub import Repo
+from jaxmem.runtime import plugins, tensor_files
+from jaxmem.runtime.hub import Repo, split_scheme
+from jaxmem.runtime.layouts import LAYOUTS
 from jaxmem.step import lora
 from jaxmem.trainer import Variables
 from jaxmem.weights import names, npz, saved_pp
@@ -20,16 +21,22 @@ from jaxmem.workdir.runs import locate, read_config, start_folders, stored_confi
 
 def kind(source: str) -> Literal["npz", "workdir", "hf"]:
     """Returns what `source` names, without using the hub."""
+    scheme, _ = split_scheme(source)
+    if scheme:
+        return "hf"
     if source.endswith(".npz"):
         return "npz"
     if "://" in source:
         return "workdir"
     path = Path(source).expanduser()
-    if path.is_file():
+    if path.is_file() and not source.endswith(tensor_files.SUFFIXES):
         raise UserError(
-            f"{source} is a file, but not a .npz. Give a .npz, a workdir, or a Hugging Face id or "
-            "folder. Pickled weights (.bin, .pt) are never read."
+            f"{source} is a file, but not a .npz, {', '.join(tensor_files.SUFFIXES)}. Give one of "
+            "those, a workdir, or a Hugging Face id or folder."
         )
+    epochs = sorted(path.glob("checkpoints/epoch_*.pt"), key=lambda x: (len(x.name), x.name))
+    if epochs:
+        raise UserError(f"{source} is a run of open_clip. Give one checkpoint, as in {epochs[-1]}.")
     return "workdir" if (path / "checkpoints").is_dir() else "hf"
 
 
@@ -74,13 +81,14 @@ def describe(source: str, trainer: str | None = None) -> dict[str, Any]:
         if key in known:
             name, describer = known[key]
             return describer(source) | {"trainer": name}
-    raise UserError(f"{source} is a model of type {model_type!r}. Known are: {', '.join(known)}.")
+    what = "has the layout of" if model_type in LAYOUTS else "is a model of type"
+    raise UserError(f"{source} {what} {model_type!r}. Known are: {', '.join(known)}.")
 
 
 def _type_and_classes(repo: Repo) -> tuple[str, list[str]]:
-    """Returns the `model_type` and the `architectures` of a Hugging Face model."""
-    if not repo.find("config.json") and repo.find("model_index.json"):
-        return "diffusers", []
+    """Returns the `model_type` and the `architectures` in a config.json, or else the layout."""
+    if repo.layout != "transformers":
+        return repo.layout, []
     config = repo.json()
     return str(config.get("model_type")), list(config.get("architectures") or ())
 

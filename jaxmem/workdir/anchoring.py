@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxmem.runtime.hub import split_scheme
+
 _DATA_PATHS = ("path", "mask_path", "data_dir")
 _BRACES = re.compile(r"\{([^{},]*?)(?:,|\.\.)[^{}]*\}")
 """Its group is the first name that a pair of braces stands for."""
@@ -31,8 +33,11 @@ def anchored(value: Any, folders: Sequence[Path], keys: tuple[str, ...] = ()) ->
     if key in _DATA_PATHS:
         return "::".join(_absolute(part.strip(), folders) for part in value.split("::"))
     if section == "model_init":
-        source, colon, subtree = value.partition(":")
-        return value if "://" in value else _absolute(source, folders) + colon + subtree
+        scheme, rest = split_scheme(value)
+        if "://" in value or scheme.startswith("hf"):
+            return value
+        source, colon, subtree = rest.partition(":")
+        return scheme + _absolute(source, folders) + colon + subtree
     if "pp" in key.split("_"):
         return _QUOTED.sub(lambda match: _argument(match, folders), value)
     return _absolute(value, [folder for folder in folders if _is_file(folder / value)])

@@ -144,9 +144,6 @@ def test_pickled_and_truncated_weights_are_refused(saved, tmp_path):
     weights.write_bytes(weights.read_bytes()[:-9])
     with pytest.raises(UserError, match="save it again"):
         pretrained(str(weights.parent))
-    weights.rename(weights.with_name("pytorch_model.bin"))
-    with pytest.raises(UserError, match="never read"):
-        pretrained(str(weights.parent))
 
 
 def test_a_refused_download_is_not_called_a_connection_error(tmp_path):
