@@ -24,6 +24,7 @@ from jaxmem.workdir.best import Best
 from jaxmem.workdir.checkpoint import TrainingData
 from jaxmem.workdir.checkpointer import Checkpoints
 from jaxmem.workdir.exact_values import as_json
+from jaxmem.workdir.frozen import unchanging
 
 _log = logging.getLogger(__name__)
 
@@ -101,7 +102,7 @@ def open_run(
     scale = Timescale.of(step.config, len(source))
     keep_period = scale.steps(config, "keep_ckpt")
     best = Best(engine_value(config, "keep_best") or "")
-    checkpoints = Checkpoints(workdir, config.ckpt_keep_last, keep_period, best)
+    checkpoints = Checkpoints(workdir, config.ckpt_keep_last, keep_period, best, unchanging(step))
 
     def finish_saving(error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is None or not step.mesh.is_multi_process:  # Else it may wait for the dead.

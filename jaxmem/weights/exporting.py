@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from jaxmem.step import lora
 from jaxmem.trainer import Variables
 from jaxmem.weights import drafts, npz, publishing, saved
 from jaxmem.workdir.anchoring import anchored
-from jaxmem.workdir.checkpoint import chosen_step, read_variables
+from jaxmem.workdir.checkpoint import FROZEN, chosen_step, read_variables
 from jaxmem.workdir.runs import absolute, in_bucket, locate, read_config, start_folders
 
 
@@ -95,8 +96,9 @@ def _logged_near(workdir: epath.Path, step: int) -> list[dict[str, float]]:
 
 def _check_target(target: epath.Path, form: str) -> None:
     for folder in (target, *target.parents):
-        is_step = folder.name.isdecimal() and folder.parent.name == "checkpoints"
-        if is_step and (folder.parent.parent / "metrics.jsonl").exists():
+        is_ours = re.fullmatch(rf"\d+|{FROZEN}", folder.name)
+        is_checkpoint = is_ours and folder.parent.name == "checkpoints"
+        if is_checkpoint and (folder.parent.parent / "metrics.jsonl").exists():
             raise UserError(
                 f"--out {target} is in the folder of a checkpoint, which training may remove. "
                 f"Give a path outside {folder.parent}."

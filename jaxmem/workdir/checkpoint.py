@@ -1,11 +1,13 @@
 """The format of checkpoints, and how to find and read them.
 
-They are Orbax's, and hold global arrays by name, so that any devices can restore them.
+They are Orbax's, and hold global arrays by name, so that any devices can restore them. Weights
+that never change may lie in one more Orbax folder beside them, which `frozen.py` writes.
 """
 
 import contextlib
 import json
 import logging
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,15 +18,17 @@ from etils import epath
 
 from jaxmem import trees
 from jaxmem.errors import RunFailed, UserError
+from jaxmem.runtime import hosts
 from jaxmem.step import ema
 from jaxmem.step.state import TrainState
 from jaxmem.trainer import Variables
+from jaxmem.workdir import migrations
 from jaxmem.workdir.best import Best
 from jaxmem.workdir.runs import in_bucket, stored_config
 from jaxmem.workdir.storage_faults import Damaged, brief, is_damage, names_in, reported, vanished
 
-FORMAT = 1
-"""The version of a workdir's layout. It is stored in every checkpoint."""
+FROZEN = r"frozen-[0-9a-f]{8}"
+"""Matches the name of a folder of weights that several checkpoints share."""
 
 FINISHED = "commit_success.txt"
 """The file that Orbax writes last."""
@@ -64,21 +68,73 @@ def _checksum(array: jax.Array | np.ndarray) -> int:
     return sum(int(np.asarray(part).view(word).sum(dtype=np.uint32)) for part in parts) % 2**32
 
 
+def checksums_over_hosts(arrays: dict[str, Any]) -> dict[str, int]:
+    """Returns the checksums of the whole arrays. All hosts call it together."""
+    own = checksums(arrays)
+    columns = zip(*hosts.everyone(*own.values()), strict=True)
+    return {name: sum(column) % 2**32 for name, column in zip(own, columns, strict=True)}
+
+
 def verify(notes: dict[str, Any], sums: dict[str, int]) -> None:
     """Raises `Damaged` unless these checksums are those in a checkpoint's notes."""
     for name, total in sums.items():
         if notes["checksums"].get(name) != total:
-            raise Damaged(f"{name} is not as it was saved")
+            frozen = notes["frozen"]
+            place = f" in {frozen['folder']}" if frozen and name in frozen["names"] else ""
+            raise Damaged(f"{name}{place} is not as it was saved")
+
+
+def read_notes(path: epath.Path) -> dict[str, Any]:
+    """Returns what jaxmem noted in a checkpoint.
+
+    Its `checksums` cover all arrays. Its `frozen` is None, or has the `folder` beside it that holds
+    some of them, and their `names`.
+    """
+    notes = json.loads((path / "_CHECKPOINT_METADATA").read_text())["custom_metadata"]
+    return migrations.upgraded_notes(notes, str(path))
+
+
+def read_arrays(
+    path: epath.Path, read: Callable[[epath.Path, trees.Tree], trees.Tree]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns a checkpoint's notes, and what `read(folder, shapes)` finds in its folders."""
+    notes = read_notes(path)
+    found = trees.flatten(read(path, _shapes(path)))
+    if not notes["frozen"]:
+        return notes, found
+    name = notes["frozen"]["folder"]
+    if not re.fullmatch(FROZEN, name) or name not in names_in(path.parent):
+        raise Damaged(f"the folder {name} beside it, with its frozen weights, is missing")
+    folder = path.parent / name
+    with _blaming(folder):
+        shapes = _shapes(folder)
+        if sorted(trees.flatten(shapes)) != notes["frozen"]["names"]:
+            raise Damaged("they are those of another run")
+        return notes, found | trees.flatten(read(folder, shapes))
+
+
+@contextlib.contextmanager
+def _blaming(frozen_folder: epath.Path) -> Iterator[None]:
+    """Meanwhile, errors name this folder, and not just the checkpoint that needs it."""
+    try:
+        yield
+    except Exception as error:
+        if is_damage(error):
+            raise Damaged(f"its frozen weights in {frozen_folder.name}: {brief(error)}") from None
+        with reported(f"read {frozen_folder}"):
+            raise
+
+
+def _shapes(folder: epath.Path) -> trees.Tree:
+    for part in folder.iterdir():
+        part.stat()  # Orbax would take a part that it cannot reach for a missing one.
+    return dict(ocp.PyTreeCheckpointHandler().metadata(folder).tree)
 
 
 def notes_and_shapes(path: epath.Path) -> tuple[dict[str, Any], trees.Tree]:
     """Returns what jaxmem noted in a checkpoint, and its tree of shapes and dtypes."""
-    notes = json.loads((path / "_CHECKPOINT_METADATA").read_text())["custom_metadata"]
-    if notes["format"] > FORMAT:
-        raise UserError(f"{path} has format {notes['format']}, from a newer jaxmem. Upgrade.")
-    for part in path.iterdir():
-        part.stat()  # Orbax would take a part that it cannot reach for a missing one.
-    return notes, dict(ocp.PyTreeCheckpointHandler().metadata(path).tree)
+    notes, shapes = read_arrays(path, lambda _, shapes: shapes)
+    return notes, trees.unflatten(shapes)
 
 
 def is_finished(path: epath.Path) -> bool:
@@ -123,6 +179,7 @@ def newest_good(
 
     With `only`, no other step is tried. Any fault but damage is raised.
     """
+    newest_damage = ""
     for step in [only] if only else newest_first(folder):
         path = folder / str(step)
         try:
@@ -133,8 +190,10 @@ def newest_good(
             if only:
                 raise UserError(f"{path} is damaged: {damage}.") from damage
             _log.warning("The checkpoint %s is damaged: %s", path, str(damage))
+            newest_damage = newest_damage or f" Step {step} is damaged: {damage}."
     raise UserError(
-        f"No checkpoint in {folder} can be read. Restore it from a copy, or give a new --workdir."
+        f"No checkpoint in {folder} can be read.{newest_damage} Restore it from a copy, or give a "
+        "new --workdir."
     )
 
 
@@ -166,8 +225,7 @@ def read_variables(
     if next(newest_first(workdir / "checkpoints"), None) is None:
         raise UserError(f"{workdir} has no checkpoint. Give the --workdir of a training run.")
 
-    def read(path: epath.Path) -> Variables:
-        notes, shapes = notes_and_shapes(path)
+    def read_folder(folder: epath.Path, shapes: trees.Tree) -> trees.Tree:
         parts = [*Variables._fields, "ema"] if averaged else Variables._fields
         wanted = {name: tree for name, tree in shapes.items() if name in parts}
         args = ocp.args.PyTreeRestore(
@@ -175,14 +233,17 @@ def read_variables(
             restore_args=jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), wanted),
             partial_restore=True,
         )
-        found = ocp.PyTreeCheckpointHandler().restore(path, args=args)
-        verify(notes, checksums(trees.flatten(found)))
+        return ocp.PyTreeCheckpointHandler().restore(folder, args=args)
+
+    def read(path: epath.Path) -> Variables:
+        notes, arrays = read_arrays(path, read_folder)
+        verify(notes, checksums(arrays))
+        found = trees.unflatten(arrays)
         variables = Variables(*(found.get(name, {}) for name in Variables._fields))
         means = trees.flatten(found.get("ema", {}))
         if averaged and not ema.of(variables, means):
             raise UserError(
-                f"{path} holds no average of the weights, only {', '.join(shapes)}. "
-                "A run keeps one if it sets ema_decay."
+                f"{path} holds no average of the weights. A run keeps one if it sets ema_decay."
             )
         return ema.averaged(variables, means) if averaged else variables
 

@@ -4,8 +4,8 @@ import contextlib
 import logging
 import re
 import types
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +21,10 @@ from jaxmem.errors import RunFailed, UserError
 from jaxmem.runtime import hosts
 from jaxmem.step import loss_scale
 from jaxmem.step.state import TrainState
-from jaxmem.workdir import checkpoint
+from jaxmem.workdir import checkpoint, migrations
 from jaxmem.workdir.best import Best
-from jaxmem.workdir.checkpoint import TrainingData, by_name
+from jaxmem.workdir.checkpoint import TrainingData, by_name, checksums_over_hosts
+from jaxmem.workdir.frozen import FrozenWeights
 from jaxmem.workdir.runs import in_bucket
 from jaxmem.workdir.storage_faults import Damaged, is_damage, names_in, reported
 
@@ -51,7 +52,7 @@ def _writer() -> ocp.AsyncCheckpointer:
 
 
 # Orbax's policies choose what to keep, but its CheckpointManager is not used. That saves in
-# STEP/default/, which is not format 1, and removes a checkpoint in place, so that a kill leaves
+# STEP/default/, which is not our layout, and removes a checkpoint in place, so that a kill leaves
 # half of one under a whole one's name.
 class Checkpoints:
     """The `checkpoints` folder of a workdir. All hosts use it together.
@@ -61,10 +62,16 @@ class Checkpoints:
         keep_last: How many of the newest to keep.
         keep_steps: Multiples of this are kept for good.
         best: The one that it prefers is kept too.
+        unchanging: The names of the arrays that no step changes, which are stored only once.
     """
 
     def __init__(
-        self, workdir: epath.Path, keep_last: int = 2, keep_steps: int = 0, best: Best | None = None
+        self,
+        workdir: epath.Path,
+        keep_last: int = 2,
+        keep_steps: int = 0,
+        best: Best | None = None,
+        unchanging: Collection[str] = (),
     ) -> None:
         self._best = best or Best("")
         self._folder = workdir / "checkpoints"
@@ -72,6 +79,7 @@ class Checkpoints:
         multiples = [policies.EveryNSteps(keep_steps)] if keep_steps else []
         self._policy = policies.AnyPreservationPolicy([policies.LatestN(keep_last), *multiples])
         self._writer = _writer()
+        self._frozen = FrozenWeights(self._folder, unchanging, self._writer)
         self._writing = 0
         if hosts.leads():
             with reported(f"write in {self._folder}"):
@@ -84,14 +92,19 @@ class Checkpoints:
         return next(checkpoint.newest_first(self._folder), 0)
 
     def save(self, step: int, state: TrainState, data: TrainingData | None = None) -> None:
-        """Returns once the state is copied to the host. The writing goes on in the background."""
+        """Returns once the state is copied to the host. The writing goes on in the background.
+
+        Only frozen weights that are not stored yet are written at once.
+        """
         self.wait()
         self._writing = step
         arrays = by_name(state)
-        notes = dict(format=checkpoint.FORMAT, checksums=_checksums_over_hosts(arrays))
-        notes |= (data or TrainingData())._asdict()
         with self._reporting():
-            args = ocp.args.PyTreeSave(trees.unflatten(arrays))
+            frozen, frozen_sums = self._frozen.store(arrays)
+            own = {name: x for name, x in arrays.items() if name not in frozen_sums}
+            notes = dict(frozen=frozen, checksums=checksums_over_hosts(own) | frozen_sums)
+            notes = migrations.with_format(notes | (data or TrainingData())._asdict())
+            args = ocp.args.PyTreeSave(trees.unflatten(own))
             self._writer.save(
                 self._folder / str(step), args=args, force=True, custom_metadata=notes
             )
@@ -115,6 +128,7 @@ class Checkpoints:
             for step in self._outdated():
                 self._discard(step)
             self._remove_drafts()
+            self._frozen.remove_unused()
 
     def _outdated(self) -> Iterator[int]:
         """Yields the steps of the checkpoints that nothing keeps."""
@@ -143,6 +157,7 @@ class Checkpoints:
             self._writing = 0
             if hosts.leads():
                 self._remove_drafts()
+                self._frozen.remove_unused()
             raise RunFailed(f"{error} The same command goes on from step {self.latest}.") from error
 
     def _discard(self, step: int) -> None:
@@ -189,11 +204,12 @@ class Checkpoints:
         An average that was not saved starts from the parameters, and one that is not wanted goes.
         A loss scale that was not saved starts anew.
         """
-        step, state = checkpoint.newest_good(self._folder, _Restorer(like).read)
+        step, restored = checkpoint.newest_good(self._folder, _Restorer(like).read)
         hosts.everyone(step)  # Nothing is renamed until all have read.
         if hosts.leads():
             self._set_aside_newer(step)
-        return step, state
+        self._frozen.resume(restored.notes, restored.cast)
+        return step, restored.state
 
     def _set_aside_newer(self, step: int) -> None:
         for newer in checkpoint.newest_first(self._folder):
@@ -201,6 +217,14 @@ class Checkpoints:
                 with reported(f"set step {newer} aside in {self._folder}"):
                     self._rename(newer, "damaged")
                 _log.warning("Going back to step %d. %d.damaged may be removed.", step, newer)
+
+
+class _Restored(NamedTuple):
+    """A state, its checkpoint's notes, and the names of the arrays that got another dtype."""
+
+    state: TrainState
+    notes: dict[str, Any]
+    cast: set[str]
 
 
 class _Restorer:
@@ -212,11 +236,11 @@ class _Restorer:
         mesh = jax.tree.leaves(like)[0].sharding.mesh
         self._new_loss_scale = jax.jit(loss_scale.start, out_shardings=NamedSharding(mesh, P()))
 
-    def read(self, path: epath.Path) -> TrainState:
+    def read(self, path: epath.Path) -> _Restored:
         """All hosts call it together. Each reads its own shards, and all fail if one does."""
         failed = damaged = False
         try:
-            notes, found = self._read_own_shards(path)
+            notes, found = checkpoint.read_arrays(path, self._read_own_shards)
         except Exception as error:
             failed = True
             damaged = is_damage(error)
@@ -227,22 +251,22 @@ class _Restorer:
             raise OSError("another process cannot read its part")
         if any(is_damaged for _, is_damaged in outcomes):
             raise Damaged("another process found its part damaged")
-        checkpoint.verify(notes, _checksums_over_hosts(found))
+        checkpoint.verify(notes, checksums_over_hosts(found))
 
         self._add_missing(found)
+        cast = {name for name, x in self._wanted.items() if found[name].dtype != x.dtype}
         leaves = [found.pop(name).astype(x.dtype) for name, x in self._wanted.items()]
-        return jax.tree.unflatten(jax.tree.structure(self._like), leaves)
+        return _Restored(jax.tree.unflatten(jax.tree.structure(self._like), leaves), notes, cast)
 
-    def _read_own_shards(self, path: epath.Path) -> tuple[dict[str, Any], dict[str, jax.Array]]:
-        """Returns the notes, and the arrays in the saved dtypes, which the checksums are of."""
-        notes, shapes = checkpoint.notes_and_shapes(path)
+    def _read_own_shards(self, folder: epath.Path, shapes: trees.Tree) -> trees.Tree:
+        """Returns the arrays in the saved dtypes, which the checksums are of."""
         places = trees.flatten({"loss_scale": self._new_loss_scale.trace().out_info}) | self._wanted
         target = {
             name: places.get(name, places[_unaveraged(name)]).update(dtype=stored.dtype)
             for name, stored in trees.flatten(shapes).items()
         }
         args = ocp.args.StandardRestore(trees.unflatten(target))
-        return notes, trees.flatten(ocp.StandardCheckpointHandler().restore(path, args=args))
+        return ocp.StandardCheckpointHandler().restore(folder, args=args)
 
     def _add_missing(self, found: dict[str, jax.Array]) -> None:
         """Starts the loss scale and the averages that are wanted but were not saved."""
@@ -258,10 +282,3 @@ class _Restorer:
 def _unaveraged(name: str) -> str:
     """Returns the name of the parameter that an entry of `ema` follows, and any other as it is."""
     return re.sub("^ema/", "params/", name)
-
-
-def _checksums_over_hosts(arrays: dict[str, Any]) -> dict[str, int]:
-    """Returns the checksums of the whole arrays. All hosts call it together."""
-    own = checkpoint.checksums(arrays)
-    columns = zip(*hosts.everyone(*own.values()), strict=True)
-    return {name: sum(column) % 2**32 for name, column in zip(own, columns, strict=True)}

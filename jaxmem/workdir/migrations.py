@@ -13,10 +13,27 @@ from jaxmem.config.defaults import OWN_KEYS
 from jaxmem.config.load import override
 from jaxmem.config.values import plain
 from jaxmem.data.splits import with_defaults
+from jaxmem.errors import UserError
 from jaxmem.workdir.anchoring import anchored, is_same_source
 
 _AS_IN_THE_SECOND_RELEASE = dict(ignore_marks=True, simple_holdout=True, estimate_counts=True)
 _AS_IN_THE_FIRST_RELEASE = _AS_IN_THE_SECOND_RELEASE | dict(plain_folder=True)
+
+
+def with_format(notes: dict[str, Any]) -> dict[str, Any]:
+    """Returns a new checkpoint's notes with the oldest format that describes it.
+
+    In format 1, a checkpoint holds all of its arrays. In format 2, its `frozen` names those that
+    lie in a folder beside it. Releases that know only format 1 ask for an upgrade when they see 2.
+    """
+    return notes | {"format": 2 if notes["frozen"] else 1}
+
+
+def upgraded_notes(notes: dict[str, Any], checkpoint: str) -> dict[str, Any]:
+    """Returns a checkpoint's notes as they are written today, or refuses a newer format."""
+    if notes["format"] > 2:
+        raise UserError(f"{checkpoint} has format {notes['format']}, from a newer jaxmem. Upgrade.")
+    return {"frozen": None} | notes
 
 
 def upgraded(section: dict[str, Any]) -> dict[str, Any]:

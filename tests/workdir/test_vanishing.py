@@ -63,7 +63,7 @@ def test_training_says_that_its_workdir_has_vanished(finished, tmp_path, monkeyp
 
 def test_so_does_reading_its_weights(finished, tmp_path, monkeypatch):
     folder = tmp_path / "run"
-    before(monkeypatch, checkpoint, "notes_and_shapes", lambda: shutil.rmtree(folder))
+    before(monkeypatch, checkpoint, "read_notes", lambda: shutil.rmtree(folder))
     for read in (
         lambda: checkpoint.read_variables(epath.Path(folder)),
         lambda: offline.evaluate(load_config(TOY, KEYS), jax.devices()[:1], str(folder)),
