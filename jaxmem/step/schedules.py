@@ -12,7 +12,7 @@ from jaxmem.config.values import checked
 from jaxmem.errors import UserError, unknown
 
 _DECAYS = ("stair", "linear", "polynomial", "cosine", "rsqrt")
-_NUMBERS = ("mult", "end", "linear_end", "power", "timescale", "warmup_start")
+_NUMBERS = ("mult", "end", "linear_end", "power", "timescale", "warmup_start", "warmup_offset")
 _KEYS = ("decay_type", "steps", "mults", "scale_with_batchsize", *_NUMBERS)
 
 
@@ -55,6 +55,7 @@ def make(options: Mapping[str, Any], scale: durations.Timescale) -> Callable[[in
         warmup = total
     timescale = scale.steps(options, "timescale") or options.get("timescale", 10_000)
     end, start = options.get("end", options.get("linear_end", 0)), options.get("warmup_start", 0)
+    offset = options.get("warmup_offset", 0)
     mult = options.get("mult", 1.0)
     if options.get("scale_with_batchsize"):
         mult *= scale.batch_size / 256
@@ -71,7 +72,7 @@ def make(options: Mapping[str, Any], scale: durations.Timescale) -> Callable[[in
         else:
             value = end + (1 - end) * (1 - progress) ** options.get("power", 1)
         if warmup:
-            value *= start + (1 - start) * min(1, step / warmup)
+            value *= start + (1 - start) * min(1, (step + offset) / warmup)
         if cooldown:
             value *= min(1, (total - step) / cooldown)
         return mult * value
