@@ -50,6 +50,13 @@ def open_for_training(data: Data) -> Source:
     return _open(Request.of(data)._replace(training=True), data)
 
 
+def open_for_scoring(data: Data) -> Source:
+    """Like `open_source`, but in CLIP_benchmark's layout the default split is `test`, as there."""
+    check_data(data)
+    prefers_test = not data.get("split") and not data.get("holdout")
+    return _open(Request.of(data)._replace(prefers_test=prefers_test), data)
+
+
 def stated_total(data: Data) -> int:
     """Returns the sum of `data.num_examples`, or 0 unless that gives a number for every part."""
     if not data.get("num_examples"):

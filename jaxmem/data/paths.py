@@ -8,6 +8,7 @@ from jaxmem.data import patterns, splits
 from jaxmem.data.folders import layouts, split_lists
 from jaxmem.data.folders.listing import Listing, is_parquet, is_shard
 from jaxmem.data.folders.mask_folder import MaskFolderSource
+from jaxmem.data.shards import descriptions
 from jaxmem.data.shards.tars import ShardSource
 from jaxmem.data.source import Source
 from jaxmem.data.splits import Request
@@ -71,10 +72,17 @@ def _open_split(pattern: str, data: Request) -> list[Source]:
     )
     chosen = [by_name[name].path for name in names]
     others = sorted(set(paths) - set(chosen))
-    if not are_split:
+    if not are_split and not _is_folder_of_split(root, chosen, data):
         return _open_all(chosen, others, data)
     parts = _open_all(chosen, others, data._replace(named=True))
     return [marks.chosen_as(part, data.split) for part in parts]
+
+
+def _is_folder_of_split(root: str, paths: list[str], data: Request) -> bool:
+    """Whether these are shards like `test/0.tar` in CLIP_benchmark's layout, of `data.split`."""
+    folder = root.rstrip("/")
+    is_named = data.split != "train" and splits.asked_for([posixpath.basename(folder)], data)
+    return bool(is_named) and all(map(is_shard, paths)) and descriptions.is_split_folder(folder)
 
 
 def _hub_id(pattern: str) -> str:
@@ -114,6 +122,8 @@ def _open_one(path: str, data: Request) -> Source:
         from jaxmem.data.tfds.source import open_prepared  # TFDS takes seconds to import.
 
         return open_prepared(path, data)
+    if data.prefers_test and descriptions.is_split_folder(f"{path}/test"):
+        data = data._replace(split="test")
     return layouts.open_folder(path, data)
 
 

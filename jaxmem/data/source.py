@@ -56,6 +56,9 @@ class Source(abc.ABC):
     class_names: Sequence[str] = ()
     """The name of each value of "label", if the labels have names."""
 
+    templates: Sequence[str] = ()
+    """The prompts for zero-shot classification that come with the data, if any do."""
+
     label_numbers: Sequence[int] = ()
     """The values of "label" that occur, if they have no names."""
 

@@ -8,9 +8,12 @@ from typing import Any
 from jax.sharding import Mesh
 
 from jaxmem.config import limits
-from jaxmem.data.opening import check_data
+from jaxmem.data.opening import check_data, open_for_scoring
 from jaxmem.data.pp import parse
 from jaxmem.data.pp.registry import require_size
+from jaxmem.data.source import Source
+from jaxmem.data.storage import files, text
+from jaxmem.errors import UserError
 from jaxmem.trainer import Batch
 
 LARGEST_DEFAULT_DEVICE_BATCH = 256
@@ -60,6 +63,19 @@ class Options:
         parse(self.pp)
         if self.batch_size != 0:
             require_size("batch_size", self.batch_size, limits.BATCH)
+
+    def open_data(self) -> Source:
+        """Opens `data`. Of a data set in CLIP_benchmark's layout, the default split is `test`."""
+        return open_for_scoring(self.data)
+
+    def read_lines(self, key: str) -> list[str]:
+        """Returns the lines, but for blank ones, of the text file whose path is that option."""
+        path = files.absolute(os.fspath(vars(self)[key]))
+        lines = text.read_lines(path)
+        if not lines:
+            fault = "is not a file" if lines is None else "is empty"
+            raise UserError(f"{key}: {path} {fault}. Give a list, or a file with one on each line.")
+        return lines
 
     def metric_prefix(self, default: str, name: str) -> str:
         """Returns all of a metric's name but its last part."""

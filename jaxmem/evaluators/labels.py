@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxmem.data import BadRecord, Example, Source, open_for_training, open_source, parse_pp
+from jaxmem.data.opening import open_for_scoring
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Model, Options
 from jaxmem.evaluators.class_matching import match_classes
@@ -29,7 +30,7 @@ class Labelled(NamedTuple):
 
 def open_labelled(data: Mapping[str, Any], pp: str, config: Mapping[str, Any]) -> Source:
     """Opens `data`. If `pp` uses its "label", that is matched by name to `config.class_names`."""
-    source = open_source(data)
+    source = open_for_scoring(data)
     trained = list(config.get("class_names", ()))
     if not _uses_own_label(pp) or not (trained or config.get("num_classes")):
         return source
@@ -51,7 +52,7 @@ def open_fit_and_test(
     fit: Options, test: Options, config: Mapping[str, Any], mesh: Mesh
 ) -> tuple[Labelled, Labelled]:
     """Opens the data to fit a classifier to, and that to score it on, with the same classes."""
-    fit_source, test_source = open_source(fit.data), open_source(test.data)
+    fit_source, test_source = open_source(fit.data), test.open_data()
     if _uses_own_label(fit.pp) and _uses_own_label(test.pp):
         test_source = _with_classes_of(fit_source, test_source)
     return _labelled(fit_source, fit, config, mesh), _labelled(test_source, test, config, mesh)

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxmem.trainers.contrastive import retrieval, zeroshot
+from jaxmem.trainers.contrastive import retrieval, zeroshot  # noqa: F401  They register.
 from jaxmem.trainers.contrastive.ranking import match_ranks
 from PIL import Image
 from support import ROOT, make_mesh
@@ -63,8 +63,7 @@ def evaluate(kind, mesh, function=embed, **options):
 
     if kind == "zeroshot":
         options.setdefault("class_names", WORDS)
-    module = zeroshot if kind == "zeroshot" else retrieval
-    with mock.patch.object(module, "open_source", return_value=as_source(SOURCE)):
+    with mock.patch("jaxmem.evaluators.base.open_for_scoring", return_value=as_source(SOURCE)):
         evaluator = build_evaluator("toy", {"type": kind, **OPTIONS, **options}, CONFIG, mesh)
     return evaluator(Model(predict, step=0, workdir=None))
 

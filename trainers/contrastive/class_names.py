@@ -17,7 +17,9 @@ def read(given: object) -> list[str] | dict[str, str]:
             return list(items)
         if all(isinstance(x, list | tuple) and len(x) == 2 and type(x[1]) is str for x in items):
             return {str(key): name for key, name in items}
-    raise UserError(f"class_names is a list of strings, or a dict of them, not {given!r:.60}.")
+    raise UserError(
+        f"class_names is a list of strings, or a dict of them, or a file, not {given!r:.60}."
+    )
 
 
 def by_label(given: object, own: list[str]) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmem.data import Pipeline, open_source, parse_pp
+from jaxmem.data import Pipeline, parse_pp
 from jaxmem.evaluators import Evaluator, Feed, Model, register_evaluator
 
 from .ranking import match_ranks
@@ -42,7 +42,7 @@ def build(name: str, options: TextOptions, config: Mapping[str, Any], mesh: Mesh
     """Returns the evaluator of recall at 1, 5 and 10."""
     pipeline = parse_pp(options.pp)
     batch_size = options.pass_size(config, mesh)
-    examples = Feed(open_source(options.data), pipeline, ["image"], batch_size, mesh)
+    examples = Feed(options.open_data(), pipeline, ["image"], batch_size, mesh)
     _, tokenize = options.text_pipeline(config)
     pairing = _pair_up(examples, pipeline.origin("image") or "image", tokenize)
     if min(len(pairing.images), len(pairing.captions)) <= max(_RECALL_AT):

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import logging
+import posixpath
 import re
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from jaxmem.data import splits
 from jaxmem.data.folders import leftovers, mask_folder, split_lists, table_search
 from jaxmem.data.folders.folder import CLASS_CAPTION, SPLIT_NAMES, FolderSource
 from jaxmem.data.folders.listing import Listing, is_parquet, outside_of, some
+from jaxmem.data.shards import descriptions
 from jaxmem.data.shards.tars import ShardSource
 from jaxmem.data.source import NO_CAPTION, Source
 from jaxmem.data.splits import Request
@@ -110,7 +112,9 @@ def _open_split(listing: Listing, folders: list[str], data: Request) -> Source:
     strays = outside_of(folders, [*listing.images, *listing.shards])
     listing.leave_out(strays, "images or shards", f"they are in none of {', '.join(folders)}")
     source = _open_beside_captions(listing, chosen, data) or _open(part, _inside(chosen, data))
-    if source.class_names:
+    if source.class_names and not isinstance(
+        source, ShardSource
+    ):  # Shards hold the numbers of their classes.
         found = {chosen: set(source.class_names)}
         for other in set(folders) - {chosen}:
             with contextlib.suppress(UserError):  # It is raised when that split is used.
@@ -185,14 +189,28 @@ def _open_shards(listing: Listing, data: Request) -> Source:
     named = splits.among(set(titles.values()))
     if len(named) < 2:
         names, are_split = splits.choose_files(listing.shards, data, listing.path)
-        shards = ShardSource(listing.whole(names), data)
+        shards = ShardSource(_whole_shards(listing, names, data), data)
         return marks.chosen_as(shards, data.split) if are_split else shards
     wanted = splits.choose(named, data, listing.path)
     unnamed = [name for name, title in titles.items() if title not in named]
     listing.leave_out(unnamed, "shards", "they name no split")
     chosen = [name for name, title in titles.items() if title in wanted]
-    source = ShardSource(listing.whole(chosen), data)
+    source = ShardSource(_whole_shards(listing, chosen, data), data)
     return marks.chosen_as(source, data.split)
+
+
+def _whole_shards(listing: Listing, names: list[str], data: Request) -> list[str]:
+    """Returns the shards' paths. To be scored, they must be those that `nshards.txt` counts."""
+    paths = listing.whole(names)
+    folders = {posixpath.dirname(path) for path in paths}
+    folder = min(folders)
+    is_counted = f"{folder}/{descriptions.SHARD_COUNT}" in listing.whole(listing.others)
+    if data.training or len(folders) > 1 or not is_counted:
+        return paths
+    declared = descriptions.declared_shards(folder, paths)
+    surplus = sorted(set(paths) - set(declared))
+    listing.leave_out(surplus, "shards", f"{descriptions.SHARD_COUNT} does not count them")
+    return declared
 
 
 def _open_parquet(listing: Listing, folders: list[str], data: Request) -> Source | None:

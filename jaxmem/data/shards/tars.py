@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import os
 from collections.abc import Iterator, Sequence
 from typing import IO
@@ -9,9 +10,9 @@ from typing import IO
 import numpy as np
 
 from jaxmem.data import splits
-from jaxmem.data.shards import counts, tar_index
+from jaxmem.data.shards import counts, descriptions, tar_index
 from jaxmem.data.shards.sharded import Reader, Sharded
-from jaxmem.data.source import NO_MARKS, BadRecord, Example, hashes
+from jaxmem.data.source import NO_CAPTION, NO_MARKS, BadRecord, Example, hashes
 from jaxmem.data.splits import Request
 from jaxmem.data.storage import files, index_cache
 from jaxmem.data.storage.index_cache import Index
@@ -25,9 +26,13 @@ class ShardSource(Sharded):
 
     def __init__(self, paths: Sequence[str], data: Request) -> None:
         self._image_key = data.image_key
-        self._caption_key = data.caption_key
+        described = descriptions.beside(paths[0])
+        self.class_names = described.class_names
+        self.templates = described.templates
+        self._is_multilabel = described.kind == "multilabel"
+        self._caption_key = data.caption_key or (NO_CAPTION if self._is_multilabel else "")
         self._decoder = Decoder(f"the shards from {paths[0]} on", data.encoding)
-        self._lines = data.caption_lines
+        self._lines = data.caption_lines or described.kind == "retrieval"
         self._guarded = data.training and data.split == "train" and splits.is_for_training(data)
         """Whether samples that are marked as test data must not be given out."""
         super().__init__(paths, data)
@@ -87,11 +92,21 @@ class ShardSource(Sharded):
         elif field:
             text = self._decoder.text(example.pop(field))
             example["caption"] = columns.caption_of(text.splitlines() if self._lines else text)
-        if "cls" in example and example["cls"].strip().isdigit():
+        if self._is_multilabel:
+            example["label"] = _marked_classes(example.pop("npy", b""))
+        elif "cls" in example and example["cls"].strip().isdigit():
             example["label"] = int(example.pop("cls"))
         elif not field and not self._caption_key:
             raise BadRecord("no class number")
         return example
+
+
+def _marked_classes(member: bytes) -> list[int]:
+    """Returns the classes that have a 1 in a `.npy` member."""
+    try:
+        return np.flatnonzero(np.lib.format.read_array(io.BytesIO(member))).tolist()
+    except ValueError:
+        raise BadRecord("no array of labels") from None
 
 
 def _members(index: Index, stream: IO[bytes], place: int) -> Example:

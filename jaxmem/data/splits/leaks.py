@@ -178,6 +178,8 @@ def _is_test_by_name(pattern: str) -> bool:
     name = os.path.basename(pattern)
     if os.path.isdir(pattern):
         return is_test_folder(name) and not any(map(kind, os.listdir(pattern)))
+    if re.fullmatch(r"[\d{}.,*]+\.tar", name):  # As in `test/{0..9}.tar`.
+        return is_test_folder(os.path.basename(os.path.dirname(pattern)))
     return "{" not in name and is_test_folder(os.path.splitext(name)[0])
 
 

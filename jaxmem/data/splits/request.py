@@ -41,6 +41,9 @@ class Request(NamedTuple):
     training: bool = False
     """Whether a run is going to train on it."""
 
+    prefers_test: bool = False
+    """Whether it is to be scored, and no split was asked for."""
+
     named: bool = False
     """Whether the user asked for this very file or folder as validation or test data."""
 

@@ -7,6 +7,8 @@ from typing import IO
 import chardet
 
 from jaxmem.data.source import BadRecord
+from jaxmem.data.storage import files
+from jaxmem.errors import UserError
 
 _RECOGNISED = (
     *("ascii", "utf-8", "utf-8-sig"),
@@ -50,6 +52,18 @@ class Decoder:
         except UnicodeError:  # Only bytes above 127 can be marked.
             raise BadRecord("caption is not UTF-8", "data.encoding names another") from None
         return text.removeprefix("\ufeff").strip()
+
+
+def read_lines(path: str) -> list[str] | None:
+    """Returns the stripped lines of a text file, but for blank ones, or None if there is none."""
+    data = files.read_if_present(path)
+    if data is None:
+        return None
+    try:
+        text = data.decode(_recognise(data))
+    except UnicodeError:
+        raise UserError(f"{path} is not text in UTF-8. Save it again as that.") from None
+    return [line.strip() for line in text.removeprefix("\ufeff").splitlines() if line.strip()]
 
 
 def codec_of(table: IO[bytes], named: str) -> str:

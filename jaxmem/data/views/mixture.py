@@ -28,6 +28,7 @@ class Mixture(Source):
         if len(names) > 1:
             raise UserError("The sources joined by :: have different classes, so labels clash.")
         self.class_names = list(names.pop()) if names else []
+        self.templates = list(dict.fromkeys(x for part in parts for x in part.templates))
         self.label_numbers = sorted({number for part in parts for number in part.label_numbers})
         self.locality = max(part.locality or Locality() for part in parts)
         self.remote = any(part.remote for part in parts)

@@ -24,6 +24,7 @@ class Subset(Source):
         self._bits = np.packbits(keep)
         self._count = int(keep.sum())
         self.class_names = whole.class_names
+        self.templates = whole.templates
         self.label_numbers = whole.label_numbers
         self.remote = whole.remote
         if whole.blocks is not None and whole.locality is not None:
