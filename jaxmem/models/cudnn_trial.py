@@ -7,13 +7,12 @@ import numpy as np
 
 from jaxmem.models import cudnn_attention
 from jaxmem.models.cudnn_attention import KEY_BLOCK
+from jaxmem.runtime import compiling
 
 TOLERANCE = 5e-2
 """Of an array's largest entry. Rounding to bfloat16 stays below a fifth of it."""
 _RESULTS = "result", "gradient of the queries", "gradient of the keys", "gradient of the values"
 _HEADS = 2
-_ALONE = {"xla_gpu_shard_autotuning": False}
-"""Else the compile would wait for other hosts, on which the kernel may have been refused."""
 
 
 class AttentionTrial(NamedTuple):
@@ -67,7 +66,7 @@ class AttentionTrial(NamedTuple):
         shorter = self.keys - self.keys // 3 if self.padded else self.keys
         lengths = np.array([self.keys, shorter], np.int32)
 
-        found = jax.jit(self._fused, compiler_options=_ALONE)(lengths, *inputs)
+        found = jax.jit(self._fused, compiler_options=compiling.ALONE)(lengths, *inputs)
         expected = self._plain(lengths, *(x.astype(np.float64) for x in inputs))
         errors = {}
         for name, got, wanted in zip(_RESULTS, found, expected, strict=True):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import platform
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import numpy as np
 import psutil
 
 from jaxmem.planner import cards
-from jaxmem.runtime import devices
+from jaxmem.runtime import compiling, devices
 
 _SIMILAR_GPU = "l40s"
 """Lends its links to an unknown accelerator: PCIe, and a modest network."""
@@ -69,8 +70,11 @@ def _rates(device: jax.Device) -> dict[str, float]:
     """Returns FLOP/s by dtype, and the bytes a second of a `copy`. A machine is timed only once."""
     name = f"{platform.node()}, {device.device_kind}, jax {jax.__version__}.json"
     path = devices.cache_folder() / "cards" / name.replace("/", " ")
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads(path.read_text())
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # Else it is timed anew.
+        stored = json.loads(path.read_text())
+        rates = {key: float(stored[key]) for key in (*cards.DTYPES, "copy")}
+        if all(0 < rate < math.inf for rate in rates.values()):
+            return rates
     on_cpu = device.platform == "cpu"
     side = 512 if on_cpu else 4096
     rates = {
@@ -89,7 +93,7 @@ def _seconds(
     function: Callable[[jax.Array], jax.Array], start: np.ndarray, device: jax.Device
 ) -> float:
     """Returns the least of a few runs. Each overwrites its input, so no allocation is timed."""
-    run = jax.jit(function, donate_argnums=0)
+    run = jax.jit(function, donate_argnums=0, compiler_options=compiling.ALONE)
     x = jax.device_put(start, device)
     times = []
     for _ in range(6):

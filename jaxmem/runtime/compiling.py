@@ -12,6 +12,8 @@ STAND_IN = "jaxmem_stand_in"
 """The target of a call that takes the place of a kernel in a plan. It has an attribute `flops`."""
 FIRST_PASS = "first_pass"
 """The scope of a forward pass that a later one repeats."""
+ALONE = {"xla_gpu_shard_autotuning": False}
+"""The options of a compile that other hosts may leave out. Without them it would wait for those."""
 _O1 = 19  # As XLA numbers its levels of effort.
 _SCHEDULED_SHARE = 0.9
 """Of the pool. The rest is for the next batch, and for a plan's margin."""

@@ -179,6 +179,18 @@ def test_the_cpu_is_timed_once_and_shared_by_its_devices(tmp_path, monkeypatch):
     assert (two.bandwidth, two.flops["float32"]) == (one.bandwidth / 2, one.flops["float32"] / 2)
 
 
+@pytest.mark.parametrize("damage", ["[]", "{}", "null", "0", '"fast"'])
+def test_damaged_rates_are_timed_anew(tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(detect, "_rates", detect._rates.__wrapped__)
+    monkeypatch.setattr(detect, "_seconds", lambda *_: 1.0)
+    card = Target("cpu", 1).card
+    (path,) = (tmp_path / "jaxmem/cards").iterdir()
+    for text in damage, re.sub(r": [\d.e+]+", f": {damage}", path.read_text()):
+        path.write_text(text)
+        assert Target("cpu", 1).card == card
+
+
 def test_a_measured_rate_is_the_work_over_the_time(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(detect, "_seconds", lambda function, x, device: x.nbytes / 1e9)

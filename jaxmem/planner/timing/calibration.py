@@ -1,5 +1,6 @@
 """Corrects predicted times by what `python -m jaxmem.check` has measured on the same card."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -16,6 +17,8 @@ from jaxmem.errors import UserError
 from jaxmem.runtime.devices import cache_folder
 
 _CHECK = "python -m jaxmem.check"
+_MOST_OFF = 100
+"""No device that works is this many times faster or slower than predicted."""
 
 
 class Timed(NamedTuple):
@@ -50,10 +53,13 @@ def store(device_kind: str, steps: Mapping[str, tuple[float, float]]) -> Path:
         steps: By a trainer's name, its `Timed`. Each should take 20 ms or more.
 
     Raises:
-        UserError: If the file cannot be written.
+        UserError: If the times are not plausible, or the file cannot be written.
     """
     timed = {name: Timed(*map(float, seconds)) for name, seconds in steps.items()}
-    _ratios(timed)  # Store nothing that `load` would refuse.
+    if not _is_plausible(timed):
+        raise UserError(
+            "The measured times are too far from the predicted ones, so plans will not use them."
+        )
     record = {"model": _model(), "steps": {name: x._asdict() for name, x in timed.items()}}
     path = _path(device_kind)
     draft = path.with_suffix(f".{platform.node()}.{os.getpid()}.draft")
@@ -62,9 +68,11 @@ def store(device_kind: str, steps: Mapping[str, tuple[float, float]]) -> Path:
         draft.write_text(json.dumps(record, indent=2))
         draft.replace(path)
     except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
         raise UserError(
             f"Cannot write the calibration file {path}: {error.strerror}. "
-            "Set XDG_CACHE_HOME to a folder that can be written."
+            "Delete what has that name, or set XDG_CACHE_HOME to a folder that can be written."
         ) from None
     return path
 
@@ -82,7 +90,7 @@ def load(device_kind: str) -> Calibration:
         ratios = _ratios({name: Timed(**x) for name, x in dict(record["steps"]).items()})
     except (FileNotFoundError, NotADirectoryError):
         return Calibration()
-    except (OSError, ValueError, TypeError, KeyError):
+    except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return Calibration(
             note=f"The calibration file {path} is damaged or unreadable, so it is not used. "
             f"Delete it, or run {_CHECK} on that card to write it anew."
@@ -103,10 +111,16 @@ def stored() -> list[tuple[str, Calibration]]:
 
 
 def _ratios(steps: Mapping[str, Timed]) -> tuple[float, ...]:
-    seconds = [x for step in steps.values() for x in step]
-    if not seconds or not all(0 < x < math.inf for x in seconds):
-        raise ValueError(f"A calibration needs positive times, not {steps}.")
+    if not _is_plausible(steps):
+        raise ValueError(f"These are not the times of steps: {steps}.")
     return tuple(step.measured / step.predicted for step in steps.values())
+
+
+def _is_plausible(steps: Mapping[str, Timed]) -> bool:
+    seconds = [x for step in steps.values() for x in step]
+    if not seconds or not all(type(x) in (int, float) and 0 < x < math.inf for x in seconds):
+        return False
+    return all(max(step) < _MOST_OFF * min(step) for step in steps.values())
 
 
 def _folder() -> Path:

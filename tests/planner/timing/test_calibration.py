@@ -70,6 +70,8 @@ def _step(predicted, measured):
         *(b"", b'{"model', b"\xff\x00", b"[]", b"null", b"{}"),
         *({"steps": x} for x in ({}, [1], None, {"a": 1}, {"a": {}})),
         *(_step(0, 1), _step(1, -1), _step(1, "2"), _step(1, math.nan), _step(1, None)),
+        *(_step(1e-300, 1e300), _step(1, 1e9), _step(1, 1e-9), _step(1, 10**400), _step(1, True)),
+        pytest.param(b"[" * 100_000, id="nested"),
         {"model": "another"},
     ],
 )
@@ -92,3 +94,20 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     with pytest.raises(UserError, match="XDG_CACHE_HOME"):
         calibration.store(H100, STEPS)
     assert calibration.load(H100) == calibration.Calibration()
+
+
+def test_a_folder_in_the_files_place_is_named_and_nothing_is_left_beside_it():
+    path = calibration.store(H100, STEPS)
+    path.unlink()
+    path.mkdir()
+    assert "damaged" in calibration.load(H100).note
+    with pytest.raises(UserError, match="Delete what has that name"):
+        calibration.store(H100, STEPS)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_absurd_times_do_not_replace_a_calibration():
+    calibration.store(H100, STEPS)
+    with pytest.raises(UserError, match="too far"):
+        calibration.store(H100, {"a": (0.01, 60.0)})
+    assert calibration.load(H100).factor == 2
