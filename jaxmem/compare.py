@@ -34,11 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if report:
         from jaxmem.comparison import page  # Matplotlib is slow to import.
 
-        html = page.render(runs, sections, sentences)
-        try:
-            report.write_text(html, encoding="utf-8")
-        except OSError as error:
-            raise UserError(f"Cannot write {report}: {error.strerror}.") from error
+        cli.write(report, page.render(runs, sections, sentences))
     return 0
 
 

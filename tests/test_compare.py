@@ -101,6 +101,12 @@ def test_a_faster_run_is_named_only_beyond_the_spread(write, compare, speeds, de
     assert f"Speed: {verdict}" in compare("a", "b")
 
 
+def test_a_run_that_waits_for_data_tells_nothing_of_its_step(write, compare):
+    write("a")
+    write("b", log(**{"input/share_waited": dict.fromkeys(STEPS, 0.3)}))
+    assert "slowed b, so this does not show whose step is faster" in compare("a", "b")
+
+
 @pytest.mark.parametrize(
     ("losses", "config", "verdict"),
     [

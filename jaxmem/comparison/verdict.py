@@ -177,4 +177,7 @@ def _speed(costs: Mapping[str, Costs]) -> str:
 def _waiting(costs: Mapping[str, Costs]) -> str:
     """Names the runs whose speed is that of their input rather than of their step."""
     starved = [name for name, x in costs.items() if (x.share_waited or 0) > _MUCH_WAITING]
-    return f" Waiting for data has slowed {', '.join(starved)}." if starved else ""
+    if not starved:
+        return ""
+    names = " and ".join(starved)
+    return f" Waiting for data has slowed {names}, so this does not show whose step is faster."

@@ -73,10 +73,9 @@ def run(
     for paragraph in conclusions:
         print("\n" + textwrap.fill(paragraph, 100, break_on_hyphens=False))
     if args.json:
-        args.json.write_text(_as_json(rows))
+        cli.write(args.json, _as_json(rows))
     if args.report:
-        html = page.render(rows, args.config, conclusions, commands)
-        args.report.write_text(html, encoding="utf-8")
+        cli.write(args.report, page.render(rows, args.config, conclusions, commands))
     return status
 
 

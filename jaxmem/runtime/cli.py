@@ -5,6 +5,7 @@ import logging
 import os
 import shlex
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -108,9 +109,24 @@ def positive(text: str) -> int:
 def writable(text: str) -> Path:
     """The type of a flag that takes a file to write."""
     path = Path(text).expanduser()
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"cannot write {text}; give a file in an existing folder")
+    try:  # Only an attempt tells: to root, every folder seems writable.
+        if not path.exists():
+            tempfile.TemporaryFile(dir=path.parent).close()
+        elif not path.is_fifo():  # Its reader would take the attempt for the whole output.
+            path.open("a").close()
+    except OSError as error:
+        raise argparse.ArgumentTypeError(
+            f"cannot write {text} ({error.strerror}); give a file in an existing folder"
+        ) from None
     return path
+
+
+def write(path: Path, text: str) -> None:
+    """Writes the file that a flag has named. Its disk may have filled since it was checked."""
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Give another file.") from error
 
 
 def add_devices(parser: Parser) -> None:
