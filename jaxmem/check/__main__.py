@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.json:
             checks = [_entry(name, outcome) for name, outcome in outcomes.items()]
             record = dict(format=_FORMAT, hardware=hardware.details, checks=checks, notes=notes)
-            args.json.write_text(json.dumps(record, indent=2) + "\n")
+            cli.write(args.json, json.dumps(record, indent=2) + "\n")
     return 1 if any(outcome.status == "failed" for outcome in outcomes.values()) else 0
 
 
@@ -82,13 +82,13 @@ def _entry(name: str, outcome: Outcome) -> dict[str, object]:
 
 
 def _calibrate(kind: str, outcomes: Mapping[str, Outcome]) -> list[str]:
-    """Stores the times of the checks that passed, for later plans. Returns notes that say so."""
+    """Stores the times of the checks that did not fail, for later plans. Returns notes on it."""
     from jaxmem.planner.timing import calibration
 
     steps = {
         name: (outcome.details["predicted_step_seconds"], outcome.details["measured_step_seconds"])
         for name, outcome in outcomes.items()
-        if outcome.status == "passed" and outcome.details.get("predicted_step_seconds")
+        if outcome.status != "failed" and outcome.details.get("predicted_step_seconds")
     }
     if not steps:
         return []

@@ -16,6 +16,8 @@ from jaxmem.runtime import compiling
 _BATCH, _HEADS = 4, 2
 _EXTREME_LOGIT = -150.0
 """So low that the exponential of its negative overflows float32."""
+_EXTREME_KEY = -4.0
+"""It is small because it multiplies a sound kernel's rounding in the gradient of the queries."""
 
 
 class _Case(NamedTuple):
@@ -73,9 +75,8 @@ def _inputs(case: _Case) -> np.ndarray:
     """Returns queries, keys, values and the gradient of the result, stacked."""
     inputs = np.random.default_rng(0).normal(size=(4, _BATCH, case.tokens, _HEADS, case.width))
     if case.extreme:  # One feature lowers all logits alike, which leaves the softmax as it is.
-        size = np.sqrt(-_EXTREME_LOGIT * np.sqrt(case.width))
-        inputs[0, ..., 0] = size
-        inputs[1, ..., 0] = -size
+        inputs[0, ..., 0] = _EXTREME_LOGIT * np.sqrt(case.width) / _EXTREME_KEY
+        inputs[1, ..., 0] = _EXTREME_KEY
     return inputs
 
 

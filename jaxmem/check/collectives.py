@@ -52,7 +52,7 @@ def check(bench: Bench, collective: str) -> Outcome:
         if count == 1:
             unseen = f"that devices exchange the right data, or {unseen}"
         outcome.notes.append(
-            f"These devices are too few to show {unseen}. --fake_devices 8 shows it for a CPU."
+            f"These devices are too few to show {unseen}. --fake_devices 4 shows it for a CPU."
         )
     return outcome
 

@@ -11,6 +11,7 @@ from processes import Process, environment, two_hosts
 
 from jaxmem.check import __main__ as command
 from jaxmem.check import catalog, hardware, runner
+from jaxmem.check.outcome import Outcome
 from jaxmem.errors import UserError
 from jaxmem.planner.timing import calibration
 from jaxmem.runtime import drivers
@@ -101,11 +102,20 @@ def test_fake_devices_calibrate_nothing():
     assert calibration.load("Test card").ratios == (1.5,)
 
 
+@pytest.mark.usefixtures("_stand_ins")
+def test_a_step_whose_peak_was_hidden_still_calibrates():
+    times = dict(predicted_step_seconds=2.0, measured_step_seconds=3.0)
+    command._calibrate("Test card", {"classify": Outcome(skipped="No peak.", details=times)})
+    assert calibration.load("Test card").ratios == (1.5,)
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
         ("--only=atention", "Did you mean 'attention'.*Valid: ppermute, psum"),
         ("--json=missing/out.json", "cannot write missing/out.json"),
+        ("--json=/proc/out.json", "cannot write /proc/out.json"),
+        (f"--json={__file__}/out.json", "cannot write .*Not a directory"),
         ("--workdir=missing", "Cannot write in missing"),
     ],
 )
@@ -113,6 +123,13 @@ def test_fake_devices_calibrate_nothing():
 def test_bad_flags_are_refused_before_any_check(flag, message):
     with pytest.raises(UserError, match=message):
         command.main([flag])
+
+
+@pytest.mark.usefixtures("_stand_ins")
+def test_a_full_disk_is_named_after_the_table(capsys):
+    with pytest.raises(UserError, match="Cannot write /dev/full: No space left"):
+        command.main(["--only=classify", "--json=/dev/full"])
+    assert "1 passed" in capsys.readouterr().out
 
 
 def test_help_imports_no_jax():

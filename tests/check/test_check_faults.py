@@ -52,6 +52,31 @@ def test_attention_that_ignores_a_mask(monkeypatch, tmp_path, dropped):
     assert len(broken(attention.check(bench(tmp_path)))) == 1
 
 
+def _flash_attention(inputs, rounded):
+    """Returns the result and gradients of FlashAttention. It calls `rounded` to store 16 bits."""
+    q, k, v, d_out = inputs.swapaxes(2, 3)
+    scale = q.shape[-1] ** -0.5
+    weights = np.exp(scale * q @ k.swapaxes(2, 3))
+    weights /= weights.sum(axis=-1, keepdims=True)
+    out = rounded(rounded(weights) @ v)
+    d_weights = d_out @ v.swapaxes(2, 3) - (d_out * out).sum(axis=-1, keepdims=True)
+    d_scores = rounded(scale * weights * d_weights)
+    gradients = d_scores @ k, d_scores.swapaxes(2, 3) @ q, rounded(weights).swapaxes(2, 3) @ d_out
+    return out, *map(rounded, gradients)
+
+
+def test_the_rounding_of_a_sound_fused_kernel_passes_at_extreme_logits():
+    def in_bfloat16(x):
+        return x.astype(jnp.bfloat16).astype(np.float64)
+
+    case = next(x for x in attention._CASES if x.extreme)
+    inputs = in_bfloat16(attention._inputs(case))
+    logits = np.einsum("bqhd,bkhd->bhqk", *inputs[:2]) / np.sqrt(case.width)
+    assert -logits.max() > np.log(np.finfo(np.float32).max)
+    found = _flash_attention(inputs, in_bfloat16)
+    assert error(found, _flash_attention(inputs, np.asarray)) < attention.TOLERANCE / 5
+
+
 @pytest.mark.parametrize(
     ("peak", "compilers_peak", "status"),
     [
