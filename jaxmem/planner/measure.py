@@ -73,12 +73,11 @@ def _made_up_state(step: Step) -> TrainState:
     noise = np.random.default_rng(0).normal(0, 0.02, _NOISE).astype(np.float32)
     constant = np.full(_NOISE, 0.01, np.float32)
 
-    def weights(like: jax.ShapeDtypeStruct) -> jax.Array:
-        return _repeated(noise if like.ndim > 1 else constant, like)
+    def made_up(path: jax.tree_util.KeyPath[Any], like: jax.ShapeDtypeStruct) -> jax.Array:
+        is_weight = path[0] == jax.tree_util.GetAttrKey("variables") and like.ndim > 1
+        return _repeated(noise if is_weight else constant, like)
 
-    variables = jax.tree.map(weights, step.state.variables)
-    others = jax.tree.map(lambda x: _repeated(constant, x), step.state._replace(variables=None))
-    return step.chunks.split(others._replace(variables=variables))
+    return step.chunks.split(jax.tree.map_with_path(made_up, step.state))
 
 
 def _repeated(values: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
