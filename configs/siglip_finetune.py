@@ -3,7 +3,8 @@
 python -m jaxmem.train --config configs/siglip_finetune.py --config.input.data.path=pairs.csv
 
 Arguments, as in siglip_finetune.py:model=google/siglip2-base-patch16-224,lock_image
-  model       a Hugging Face id or folder (SigLIP, SigLIP 2 or CLIP), a .npz or a workdir
+  model       a Hugging Face id or folder (SigLIP, SigLIP 2 or CLIP, from transformers or
+              open_clip), a checkpoint of open_clip's, a .npz or a workdir
   res         another image size than the model's
   max_len     fewer tokens than the model's
   lock_image  trains the text tower only

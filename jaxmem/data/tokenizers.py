@@ -57,6 +57,7 @@ class Tokenizer(NamedTuple):
         settings: Its tokenizer_config.json.
         added: The added tokens that it finds in a text.
         lower_case: Lower-cases a text for `encode`, without hiding those tokens from it.
+        adds_eos: Whether its source ends each text with the end token.
     """
 
     encode: Callable[[str], list[int]]
@@ -68,6 +69,7 @@ class Tokenizer(NamedTuple):
     settings: Mapping[str, Any] = {}
     added: Mapping[int, AddedToken] = {}
     lower_case: Callable[[str], str] = str.lower
+    adds_eos: bool = True
 
 
 def _encode_digits(text: str) -> list[int]:
@@ -351,7 +353,8 @@ def _from_pipeline(model: Any, config: Mapping[str, Any], added: Added, path: Pa
     eos_id = _eos_id(model, config, path)
     pad_id = model.token_to_id(_token(config, "pad") or padding.get("pad_token", "")) or 0
     frame = model.encode("").ids  # The start token and the end token, where it adds them.
-    start = frame[:-1] if frame[-1:] == [eos_id] else frame
+    adds_eos = frame[-1:] == [eos_id]
+    start = frame[:-1] if adds_eos else frame
 
     role_ids = {*frame, eos_id}
     if padding:
@@ -370,9 +373,15 @@ def _from_pipeline(model: Any, config: Mapping[str, Any], added: Added, path: Pa
 
     # Python lower-cases a final Σ otherwise than the library, so it is left to one that can.
     lower_case = str if lowers_by_itself(model) else added_tokens.lowering(findable.values())
-    size = model.get_vocab_size()
     return Tokenizer(
-        encode, eos_id, size, pad_id, backend=model, added=findable, lower_case=lower_case
+        encode,
+        eos_id,
+        model.get_vocab_size(),
+        pad_id,
+        backend=model,
+        added=findable,
+        lower_case=lower_case,
+        adds_eos=adds_eos,
     )
 
 

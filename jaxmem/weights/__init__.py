@@ -1,7 +1,7 @@
 """Hugging Face and big_vision checkpoints, in and out."""
 
 from jaxmem.runtime.hub import Repo, write_json, write_tensors
-from jaxmem.weights import hf_towers, names
+from jaxmem.weights import hf_towers, names, open_clip
 from jaxmem.weights.positions import fit_positions, resize_grid
 from jaxmem.weights.pretrained import read_pretrained, split_source
 from jaxmem.weights.processors import image_pp, image_processor, write_processor
@@ -19,6 +19,7 @@ __all__ = [
     "inference_pp",
     "kind",
     "names",
+    "open_clip",
     "read_pretrained",
     "read_run",
     "resize_grid",

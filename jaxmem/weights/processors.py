@@ -16,6 +16,8 @@ from jaxmem.weights import saved_pp
 _log = logging.getLogger(__name__)
 _METHODS = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
 _FILES = ("preprocessor_config.json", "processor_config.json")
+CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
+CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
 
 # A processor's file may leave out whatever is the default of its class.
 _STEPS = dict(do_resize=True, do_rescale=True, rescale_factor=1 / 255, do_normalize=True)
@@ -25,8 +27,8 @@ _CLIP = dict(
     crop_size=224,
     do_center_crop=True,
     resample=3,
-    image_mean=[0.48145466, 0.4578275, 0.40821073],
-    image_std=[0.26862954, 0.26130258, 0.27577711],
+    image_mean=CLIP_MEAN,
+    image_std=CLIP_STD,
 )
 _CLASSES: dict[str, dict[str, Any]] = {
     "Beit": _SQUASH | dict(resample=3),
@@ -158,36 +160,49 @@ def image_processor(spec: str, res: tuple[int, int]) -> dict[str, Any]:
     height, width = res
     size = dict(height=height, width=width)
     config: dict[str, Any] = dict(size=size, resample=2, do_center_crop=False)
-    ends = np.repeat(np.array([0.0, 255.0]), 3).reshape(2, 1, 3)  # A black pixel and a white one.
-    for call in _resizing_first(calls, res):
+    for call in resizing_first(calls, res):
         if call.name in ("resize", "resize_small"):
             config |= _resize_settings(call, res)
         elif call.name == "central_crop":
             if call.size is not None and _height_and_width(call.size) == res:
                 config |= dict(do_center_crop=True, crop_size=size)
+                if call.options["rounding"] != "down":
+                    _log.warning(
+                        "Hugging Face's processors round a crop's margin down, unlike %s. So some "
+                        "images are cropped one pixel further up or to the left there.",
+                        call,
+                    )
             else:
                 _log.warning(
                     "Hugging Face's processors crop only to the model's size, so %s is left out.",
                     call,
                 )
-        elif call.definition.scales:
-            ends = call.definition.build(call.args, call.kwargs).transform(ends)
-        elif call.name != "decode":
+        elif call.name != "decode" and not call.definition.scales:
             raise UserError(f"Hugging Face's image processors cannot do {call}. Use --format npz.")
-    black, white = ends[:, 0].astype(float)
-    std = 1 / (white - black)
+    mean, std = mean_and_std(calls)
     return config | dict(
         do_convert_rgb=True,
         do_resize=True,
         do_rescale=True,
         rescale_factor=1 / 255,
         do_normalize=True,
-        image_mean=(-black * std).round(8).tolist(),
-        image_std=std.round(8).tolist(),
+        image_mean=mean,
+        image_std=std,
     )
 
 
-def _resizing_first(calls: list[saved_pp.Call], res: tuple[int, int]) -> list[saved_pp.Call]:
+def mean_and_std(calls: list[saved_pp.Call]) -> tuple[list[float], list[float]]:
+    """Returns the normalisation of pixels from 0 to 1 that equals all ops that scale an image."""
+    ends = np.repeat(np.array([0.0, 255.0]), 3).reshape(2, 1, 3)  # A black pixel and a white one.
+    for call in calls:
+        if call.definition.scales:
+            ends = call.definition.build(call.args, call.kwargs).transform(ends)
+    black, white = ends[:, 0].astype(float)
+    std = 1 / (white - black)
+    return (-black * std).round(8).tolist(), std.round(8).tolist()
+
+
+def resizing_first(calls: list[saved_pp.Call], res: tuple[int, int]) -> list[saved_pp.Call]:
     """Rewrites `central_crop|resize(n)` in the order that a processor has, with the same view."""
     height, width = res
     for i, (crop, resize) in enumerate(itertools.pairwise(calls)):

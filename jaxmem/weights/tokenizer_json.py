@@ -3,6 +3,7 @@
 Its `save_pretrained` cannot write them: it has no place for the run's lower-casing.
 """
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,22 @@ from jaxmem.weights import saved_pp
 
 _FINAL_SIGMA = r"(?<=\p{Cased}\p{Case_Ignorable}*)Σ(?!\p{Case_Ignorable}*\p{Cased})"
 """Python lower-cases a Σ that ends a word to ς. The library's `Lowercase` has no such rule."""
+_MENDING = {  # The most frequent of open_clip's repairs, from a regex to its replacement.
+    "&(amp;)+": "&",
+    "&lt;": "<",
+    "&gt;": ">",
+    "&nbsp;": " ",
+    "&quot;|[\u201c-\u201f]": '"',
+    "&#0?39;|&#x27;|&apos;|[\u02bc\u2018-\u201b]": "'",
+}
+_NO_PUNCTUATION = {"_": " ", r"[!-/:-@\[-`{-~]": ""}
 
 
-def write_tokenizer(pp: str, folder: Path) -> dict[str, Any]:
-    """Writes a tokenizer that gives the ids that the run saw, and returns its special ids."""
+def write_tokenizer(pp: str, folder: Path, *, cleans: bool = True) -> dict[str, Any]:
+    """Writes a tokenizer that gives the ids that the run saw, and returns its special ids.
+
+    Without `cleans`, the `clean` of the op `tokenize` is left to the library that reads the folder.
+    """
     calls = {call.name: call.options for call in saved_pp.calls(pp, "labels")}
     if "tokenize" not in calls or calls.keys() - {"tokenize", "lower"}:
         raise UserError(
@@ -35,7 +48,13 @@ def write_tokenizer(pp: str, folder: Path) -> dict[str, Any]:
         )
     options = calls["tokenize"]
     tokenizer = load_tokenizer(options["model"])
-    lower = options["lower"] or "lower" in calls
+    clean = options["clean"] if cleans else ""
+    lower = options["lower"] or "lower" in calls or clean in ("lower", "canonicalize")
+    if clean:
+        logging.getLogger(__name__).warning(
+            "The run mended its texts with ftfy, as open_clip does. The exported tokenizer mends "
+            "only curly quotes and the usual HTML escapes, so pass other damage to ftfy.fix_text."
+        )
     pad = tokenizer.pad_id if options["pad_value"] is None else options["pad_value"]
     if options["eos"] == "none":
         raise UserError('Exported tokenizers add the end token, unlike eos="none". Use npz.')
@@ -52,6 +71,8 @@ def write_tokenizer(pp: str, folder: Path) -> dict[str, Any]:
         model = _pipeline(options["model"])
         if "lower" in calls or (lower and not lowers_by_itself(model)):
             _lower_first(model)
+        if clean:
+            _clean_first(model, clean)
         settings = _write_json(model, tokenizer, pad, folder)
     ours = dict(
         model_input_names=["input_ids"],  # The towers attend to padding, so it offers no mask.
@@ -71,6 +92,18 @@ def _token_text(tokenizer: Tokenizer, number: int) -> str:
 def _lower_first(model: tokenizers.Tokenizer) -> None:
     """Makes the pipeline start by doing what `str.lower` does."""
     steps = [normalizers.Replace(tokenizers.Regex(_FINAL_SIGMA), "ς"), normalizers.Lowercase()]
+    if model.normalizer is not None:
+        steps.append(model.normalizer)
+    model.normalizer = normalizers.Sequence(steps)
+
+
+def _clean_first(model: tokenizers.Tokenizer, mode: str) -> None:
+    """Makes the pipeline start with open_clip's cleaning, but for lower-casing and rare repairs."""
+    rules = _MENDING | _NO_PUNCTUATION if mode == "canonicalize" else _MENDING
+    steps: list[Any] = [normalizers.NFC()]
+    for pattern, replacement in (*rules.items(), (r"\s+", " ")):
+        steps.append(normalizers.Replace(tokenizers.Regex(pattern), replacement))
+    steps.append(normalizers.Strip())
     if model.normalizer is not None:
         steps.append(model.normalizer)
     model.normalizer = normalizers.Sequence(steps)

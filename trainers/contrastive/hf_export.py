@@ -64,15 +64,23 @@ def _complete(model: ConfigDict) -> dict[str, Any]:
     res = model_keys.resolution(model)
     clip = model.form == "clip"
     pools = ("tok", "eot") if clip else ("map", "last")
+    epsilon = model_keys.EPSILON[model.form]
     needs = {
         "square images and patches": len(set(res)) == len(set(image.patch_size)) == 1,
         f"the pool types {' and '.join(pools)}": (image.pool_type, text.pool_type) == pools,
         "a text projection": bool(text.out_dim),
         f"{'an' if clip else 'no'} image projection": bool(image.out_dim) == clip,
+        "a text tower of the model's form": text.clip == text.spec.causal == clip,
+        f"the epsilon {epsilon}": image.spec.epsilon == text.spec.epsilon == epsilon,
+        "no layer scale": not image.spec.layer_scale and not text.spec.layer_scale,
+        "no registers": not image.registers,
+        "a norm before pooling": image.final_norm == "before_pool",
     }
     lacking = [need for need, met in needs.items() if not met]
     if lacking:
-        raise UserError(f"transformers' {model.form} needs {', '.join(lacking)}. Use --format npz.")
+        raise UserError(
+            f"transformers' {model.form} needs {', '.join(lacking)}. Use --format npz or open_clip."
+        )
     text_keys: dict[str, Any] = dict(
         zip(hf_towers.SIZES, model_keys.sizes(model, "text"), strict=True)
     )

@@ -15,7 +15,7 @@ from jaxmem.models import Compute, ImageTower, TextTower
 from jaxmem.trainer import Variables
 from jaxmem.weights import Repo, fit_positions, kind, names, read_pretrained, split_source
 
-from . import hf, two_towers
+from . import hf, open_clip_layout, two_towers
 
 _log = logging.getLogger(__name__)
 _PARTS = {"image": "img", "text": "txt", "t": "t", "b": "b", "img": "img", "txt": "txt"}
@@ -34,7 +34,7 @@ def load(model: ConfigDict, variables: Variables, init: object) -> Variables:
     parts = dict.fromkeys(("image", "text", "t", "b"), init) if whole else init
     if not isinstance(parts, Mapping) or not all(isinstance(x or "", str) for x in parts.values()):
         raise UserError(f"model_init is a name, or a dict of names, not {init!r}.")
-    read = functools.cache(_read)
+    read = functools.cache(functools.partial(_read, assumed=model))
     params = dict(variables.params)
     for key, spec in parts.items():
         if key not in _PARTS:
@@ -96,8 +96,10 @@ def _read_hf(repo: Repo) -> tuple[names.Arrays, dict[str, Any]]:
     return hf.read(repo), dict(model=hf.model_of(repo.json()))
 
 
-def _read(source: str) -> _Saved:
-    arrays, recorded = read_pretrained(source, _read_hf)
+def _read(source: str, assumed: ConfigDict | None = None) -> _Saved:
+    """Reads any source. `assumed` stands in for the config of an open_clip checkpoint without."""
+    read_open_clip = functools.partial(open_clip_layout.read, assumed)
+    arrays, recorded = read_pretrained(source, _read_hf, open_clip=read_open_clip)
     model = recorded.get("model", {})
     if "form" not in model:  # They are another method's weights, or record no config.
         return _Saved(arrays, None)
@@ -151,6 +153,8 @@ def _check_conventions(part: str, model: ConfigDict, saved: ConfigDict, source: 
     for key, used, trained in (
         ("activation", ours.spec.activation, theirs.spec.activation),
         ("pool_type", ours.pool_type, theirs.pool_type),
+        ("epsilon", ours.spec.epsilon, theirs.spec.epsilon),
+        ("causal", ours.spec.causal, theirs.spec.causal),
     ):
         if used != trained:
             raise UserError(

@@ -14,7 +14,18 @@ from jaxmem.losses import sigmoid_loss, softmax_loss
 from jaxmem.models import STACKED, fold, l2_normalize
 from jaxmem.trainer import Batch, Clock, Context, Loss, Mean, Trainer, Variables
 
-from . import bias, duplicates, hf, hf_export, model_init, npz, ported, turns, two_towers
+from . import (
+    bias,
+    duplicates,
+    hf,
+    hf_export,
+    model_init,
+    npz,
+    open_clip_layout,
+    ported,
+    turns,
+    two_towers,
+)
 
 # isort: split
 from . import retrieval, zeroshot  # noqa: F401  They register their evaluators.
@@ -28,10 +39,16 @@ KEYS = {
     },
 }
 MODEL_NAMES = ["proj.image_text.two_towers"]
-DESCRIBERS = {"siglip": hf.describe, "clip": hf.describe, "npz": npz.describe}
+DESCRIBERS = {
+    "siglip": hf.describe,
+    "clip": hf.describe,
+    "npz": npz.describe,
+    "open_clip": open_clip_layout.describe,
+}
 
 before_export_hf = bias.with_bias
 export_hf = hf_export.write
+export_open_clip = open_clip_layout.write
 translate_big_vision = ported.translate
 
 

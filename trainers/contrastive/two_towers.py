@@ -13,6 +13,8 @@ _TOWER_KEYS = {
     "activation": choice("default", *ACTIVATIONS),
     "dropout": Number(0.0, high=1),
     "posemb_std": Number(0.0),
+    "epsilon": Number(0.0),  # 0 leaves it to the form.
+    "layer_scale": Number(0.0),
 }
 MODEL_KEYS = {
     "form": choice("siglip", "clip"),
@@ -21,9 +23,13 @@ MODEL_KEYS = {
         **_TOWER_KEYS,
         "patch_dropout": Number(0.0, high=1),
         "pool_type": choice("default", "map", "gap", "tok"),
+        "registers": Number(0, high=limits.WIDTH),
+        "final_norm": choice("before_pool", "after_pool", "none"),
     },
     "text": {
         "variant": "B",
+        "form": choice("default", "siglip", "clip"),
+        "causal": False,  # CLIP's form always is.
         **model_keys.SIZE_KEYS,
         **_TOWER_KEYS,
         "vocab_size": size(32_000, limits.VOCABULARY),
@@ -40,6 +46,7 @@ MODEL_KEYS = {
 def towers(model: ConfigDict, compute: Compute) -> tuple[ImageTower, TextTower]:
     """Returns the towers of `config.model`."""
     clip = model.form == "clip"
+    clip_text = _form(model, "text") == "clip"
     image, text = (_transformer(model, name, compute) for name in ("image", "text"))
     patch_size = model_keys.patch_size(model)
     if 0 < model.temperature_max < 1:
@@ -56,13 +63,15 @@ def towers(model: ConfigDict, compute: Compute) -> tuple[ImageTower, TextTower]:
         clip=clip,
         patch_dropout=model.image.patch_dropout,
         posemb_std=model.image.posemb_std,
+        registers=model.image.registers,
+        final_norm=model.image.final_norm,
     )
     text_tower = TextTower(
         text,
         model.text.vocab_size,
-        pool_type=_or_default(model.text.pool_type, "eot" if clip else "last"),
+        pool_type=_or_default(model.text.pool_type, "eot" if clip_text else "last"),
         out_dim=text_out,
-        clip=clip,
+        clip=clip_text,
         posemb_std=model.text.posemb_std,
     )
     return image_tower, text_tower
@@ -91,13 +100,20 @@ def _or_default(value: Any, default: Any) -> Any:
     return default if value in ("default", None) else value
 
 
+def _form(model: ConfigDict, name: str) -> str:
+    return _or_default(model.text.form, model.form) if name == "text" else model.form
+
+
 def _transformer(model: ConfigDict, name: str, compute: Compute) -> Transformer:
     tower = model[name]
-    clip = model.form == "clip"
+    form = _form(model, name)
+    clip = form == "clip"
     return Transformer(
         *model_keys.sizes(model, name),
         activation=_or_default(tower.activation, "gelu" if clip else "gelu_tanh"),
-        epsilon=model_keys.EPSILON[model.form],
+        epsilon=tower.epsilon or model_keys.EPSILON[form],
+        causal=name == "text" and (clip or tower.causal),
+        layer_scale=tower.layer_scale,
         dropout=tower.dropout,
         compute=compute,
     )
