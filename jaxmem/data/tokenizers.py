@@ -41,7 +41,7 @@ _END_TOKENS = ("</s>", "<eos>", "<|endoftext|>", "<end_of_text>", "[SEP]")
 _ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
 _SPACE = "▁"
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_CLIP_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+_CLIP_WORDS = r"'[sStTmMdD]|'[rRvV][eE]|'[lL][lL]|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 
 
 class Tokenizer(NamedTuple):

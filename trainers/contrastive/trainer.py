@@ -28,7 +28,7 @@ from . import (
 )
 
 # isort: split
-from . import retrieval, zeroshot  # noqa: F401  They register their evaluators.
+from . import benchmark, retrieval, zeroshot  # noqa: F401  They register their evaluators.
 
 KEYS = {
     "model": two_towers.MODEL_KEYS,
