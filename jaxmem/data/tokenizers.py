@@ -41,7 +41,7 @@ _END_TOKENS = ("</s>", "<eos>", "<|endoftext|>", "<end_of_text>", "[SEP]")
 _ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
 _SPACE = "▁"
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_CLIP_WORDS = r"'[sStTmMdD]|'[rRvV][eE]|'[lL][lL]|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+_CLIP_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 
 
 class Tokenizer(NamedTuple):
@@ -330,7 +330,8 @@ def _clip_pipeline(pairs: "tokenizers.models.BPE") -> Any:
 
     model: Any = tokenizers.Tokenizer(pairs)
     words = pre_tokenizers.Split(tokenizers.Regex(_CLIP_WORDS), "removed", invert=True)
-    model.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False)])
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    model.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     ends = [(name, model.token_to_id(name)) for name in ("<|endoftext|>", "<|startoftext|>")]
     frame = "<|startoftext|> $A <|endoftext|>"
     model.post_processor = tokenizers.processors.TemplateProcessing(frame, special_tokens=ends)
