@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--model",
         required=True,
         metavar="SOURCE",
-        help="a workdir, a Hugging Face id or folder, or a big_vision .npz",
+        help="a workdir, a Hugging Face id or folder, a big_vision .npz, or a .pt or .safetensors",
     )
     parser.add_argument(
         "--out",

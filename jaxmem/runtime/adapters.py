@@ -3,12 +3,13 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxmem.errors import UserError
+from jaxmem.runtime import mapped
 
 _Tensors = Mapping[str, np.ndarray]
 _PART = re.compile(r"(.+)\.(lora_\w+(?:\.bias)?)(?:\.weight)?")
@@ -51,7 +52,10 @@ def check(config: Mapping[str, Any], source: str) -> None:
 def merge(
     weights: _Tensors, adapter: _Tensors, config: Mapping[str, Any], source: str
 ) -> dict[str, np.ndarray]:
-    """Returns `weights` with the changes of `adapter`, whose adapter_config.json is `config`."""
+    """Returns `weights` with the changes of `adapter`, whose adapter_config.json is `config`.
+
+    The changed arrays wait in a temporary file, as the others do in theirs.
+    """
     merged = dict(weights)
     layers: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
     for full_name, x in adapter.items():
@@ -59,20 +63,33 @@ def merge(
         part = _PART.fullmatch(name)
         if part:
             layer, part_name = part.groups()
-            layers[layer][part_name] = x.astype(np.float32)
+            layers[layer][part_name] = x
         else:  # It was trained whole, as a head or a bias may be.
             merged[_saved_name(name, weights, source)] = x
-    for layer, parts in layers.items():
+    try:
+        return merged | mapped.set_aside(_changed(merged, layers, config, source))
+    except OSError as error:
+        raise UserError(
+            f"Cannot merge the adapter {source}: {error}. Set TMPDIR to a folder with room for the "
+            "layers that it changes."
+        ) from error
+
+
+def _changed(
+    weights: _Tensors, layers: Mapping[str, _Tensors], config: Mapping[str, Any], source: str
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the name and the new value of each array that the adapted `layers` have."""
+    for layer, stored in layers.items():
         name = _saved_name(f"{layer}.weight", weights, source)
+        parts = {part: mapped.loaded(x, np.float32) for part, x in stored.items()}
         try:
-            merged[name] = _adapted(merged[name], layer, parts, config)
+            yield name, _adapted(mapped.loaded(weights[name], np.float32), layer, parts, config)
             if "lora_B.bias" in parts:
                 bias = name.removesuffix("weight") + "bias"
                 scale = _scale(layer, len(parts["lora_A"]), config)
-                merged[bias] = merged[bias] + scale * parts["lora_B.bias"]
+                yield bias, weights[bias] + scale * parts["lora_B.bias"]
         except (KeyError, ValueError) as error:
             raise _refusal(source, f"its arrays for {layer} do not fit that layer") from error
-    return merged
 
 
 def _adapted(
@@ -84,8 +101,9 @@ def _adapted(
     a, b = parts[f"{stem}_A"], parts[f"{stem}_B"]
     if is_table:
         weight = weight.T
-    change = b.reshape(len(weight), len(a)) @ a.reshape(len(a), -1)
-    total = weight.reshape(change.shape).astype(np.float32) + _scale(layer, len(a), config) * change
+    total = b.reshape(len(weight), len(a)) @ a.reshape(len(a), -1)
+    total *= _scale(layer, len(a), config)
+    total += weight.reshape(total.shape)
     if config.get("use_dora"):  # DoRA learns the length of each row apart from its direction.
         lengths = parts["lora_magnitude_vector"].reshape(-1, 1)
         total *= lengths / np.linalg.norm(total, axis=1, keepdims=True)

@@ -215,6 +215,7 @@ class Repo:
     def tensors(self, stem: str = "model") -> dict[str, np.ndarray]:
         """Returns the model's arrays, from the files that its layout has them in.
 
+        They are read-only, and stay on disk until they are used.
         For a `stem` other than "model", they are those of `STEM.safetensors` or `STEM.bin`.
         """
         if self.weights_file:
@@ -312,7 +313,9 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     from safetensors.numpy import save_file
 
     # The library writes an array's memory as it lies, so a transposed view must be copied.
-    save_file({k: np.asarray(x, order="C") for k, x in tensors.items()}, path, {"format": "pt"})
+    ordered = {name: np.asarray(x, order="C") for name, x in tensors.items()}
+    path.unlink(missing_ok=True)  # The arrays may be mapped from this very file.
+    save_file(ordered, path, {"format": "pt"})
 
 
 def _with_indexes(names: Sequence[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """The state before the first step: its shapes, and its values from `init` or from `model_init`."""
 
 import logging
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jaxmem.config import levers
 from jaxmem.config.defaults import engine_value
 from jaxmem.config.values import plain
 from jaxmem.errors import UserError
+from jaxmem.runtime import mapped
 from jaxmem.step import ema, loss_scale
 from jaxmem.step.chunks import HOST, Chunks
 from jaxmem.step.optim import Optimizer
@@ -61,42 +62,35 @@ class Initializer:
         """Reads `model_init` on the host. Variables that it does not give are None."""
         shapes = self.shapes.variables
         source = plain(self._config.model_init)
-        loaded = shapes
+        load = self._trainer.load_pretrained
         if source:
-            if not self._trainer.load_pretrained:
+            if not load:
                 raise UserError(f"The trainer {self._config.trainer} cannot load a model_init.")
-            loaded = self._trainer.load_pretrained(shapes, source)
-        elif self._trainer.without_init:
+            return host_variables(shapes, lambda: load(shapes, source))
+        if self._trainer.without_init:
             logging.getLogger(__name__).warning(
                 "model_init is not set, so %s.", self._trainer.without_init
             )
-
-        def array_or_none(shape: jax.ShapeDtypeStruct, x: Any) -> np.ndarray | None:
-            return None if x is shape else np.asarray(x, shape.dtype)
-
-        return jax.tree.map(array_or_none, shapes, loaded)
+        return jax.tree.map(lambda _: None, shapes)
 
     def variables(self, given: Variables | None = None) -> Variables:
         """Puts the `given` NumPy variables on the devices. The others start at random."""
         shapes = self.shapes.variables
+        if given is None:
+            given = jax.tree.map(lambda _: None, shapes)
 
-        def complete(seed: jax.Array, placed: Variables | None) -> Variables:
-            random = self._narrow(self._random_variables(seed))
-            if placed is None:
-                return random
-            return jax.tree.map(lambda x, y: x if y is None else y, random, placed)
+        def not_given(tree: Variables) -> Variables:
+            return jax.tree.map(lambda x, y: x if y is None else None, tree, given)
 
         size = sum(x.size for x in jax.tree.leaves(shapes))
         on_cpu = self._placement.mesh.devices[0].platform == "cpu"
         is_small = on_cpu and size < _UNOPTIMIZED_INIT_SIZE
         init = jax.jit(
-            complete,
-            donate_argnums=1,
-            out_shardings=shardings(shapes),
+            lambda seed: not_given(self._narrow(self._random_variables(seed))),
+            out_shardings=not_given(shardings(shapes)),
             compiler_options={"xla_backend_optimization_level": 0} if is_small else None,
         )
-        placed = None if given is None else jax.tree.map(_on_devices, shapes, given)
-        return init(np.uint32(self._config.seed), placed)
+        return jax.tree.map(_on_devices, shapes, given, init(np.uint32(self._config.seed)))
 
     def state(self, given: Variables | None = None) -> TrainState:
         """Returns `variables(given)` with all else that the first step takes."""
@@ -148,11 +142,23 @@ class Initializer:
         return TrainState(variables, moments, averages, scaling)
 
 
+def host_variables(shapes: Variables, read: Callable[[], Variables]) -> Variables:
+    """Returns what `read` gives, in the dtypes of `shapes`, with None where it gives a shape.
+
+    Only this function holds the arrays, so each is freed as soon as it has been converted.
+    """
+    wanted, structure = jax.tree.flatten(shapes)
+    arrays = structure.flatten_up_to(read())
+    for i in sorted(range(len(wanted)), key=lambda i: -wanted[i].size):
+        arrays[i] = None if arrays[i] is wanted[i] else mapped.loaded(arrays[i], wanted[i].dtype)
+    return structure.unflatten(arrays)
+
+
 def _in_host_memory(shape: Any) -> jax.ShapeDtypeStruct:
     return shape.update(sharding=shape.sharding.with_memory_kind(HOST))
 
 
-def _on_devices(shape: jax.ShapeDtypeStruct, x: np.ndarray | None) -> jax.Array | None:
+def _on_devices(shape: jax.ShapeDtypeStruct, x: np.ndarray | None, random: jax.Array) -> jax.Array:
     if x is None:
-        return None
+        return random
     return jax.make_array_from_callback(x.shape, shape.sharding, x.__getitem__)

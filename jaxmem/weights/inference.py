@@ -16,6 +16,7 @@ from jaxmem.data import pp
 from jaxmem.data.source import BadRecord
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins
+from jaxmem.step.initial import host_variables
 from jaxmem.step.settings import build_trainer
 from jaxmem.trainer import Batch, Context, Trainer, Variables
 from jaxmem.weights import saved
@@ -25,7 +26,7 @@ _ENTRIES = {"image": ("image", "image"), "text": ("caption", "labels")}  # Befor
 
 
 def load(source: str | os.PathLike[str], trainer: str | os.PathLike[str] | None = None) -> "Model":
-    """Returns the model in a workdir, a Hugging Face id or folder, or a big_vision .npz.
+    """Returns the model in a workdir, a Hugging Face id or folder, or a file of weights.
 
     Args:
         source: The weights.
@@ -48,8 +49,9 @@ def _model(source: str, config: ConfigDict, trainer: Trainer) -> "Model":
             f"python -m jaxmem.export --workdir {source} --format npz|hf --out PATH."
         )
     shapes = jax.eval_shape(trainer.init, jax.random.key(0))
-    variables = _read(source, trainer, shapes)
-    return Model(config, trainer, jax.tree.map(_place, shapes, variables))
+    # What the source lacks, only training needs. It is None.
+    variables = host_variables(shapes, lambda: _read(source, trainer, shapes))
+    return Model(config, trainer, jax.device_put(variables))
 
 
 def _read(source: str, trainer: Trainer, shapes: Variables) -> Variables:
@@ -58,11 +60,6 @@ def _read(source: str, trainer: Trainer, shapes: Variables) -> Variables:
     if not trainer.load_pretrained:
         raise UserError(f"The trainer of {source} cannot read Hugging Face weights.")
     return trainer.load_pretrained(shapes, source)
-
-
-def _place(like: jax.ShapeDtypeStruct, x: np.ndarray | jax.ShapeDtypeStruct) -> jax.Array | None:
-    """Puts an array on the device. What the source lacks, only training needs: it becomes None."""
-    return None if x is like else jax.device_put(np.asarray(x, like.dtype))
 
 
 class Model:

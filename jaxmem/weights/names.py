@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxmem import trees
 from jaxmem.errors import UserError, unknown
+from jaxmem.runtime import mapped
 
 __all__ = [
     "Arrays",
@@ -125,7 +126,7 @@ def read(links: Iterable[Link], tensors: Mapping[str, np.ndarray]) -> Arrays:
     """Returns `tensors` under our names, with `encoderblock_i` stacked.
 
     One that no link names keeps its name, and an absent one stays absent, so that `fill` lists
-    both. Index buffers and BatchNorm's counters are dropped.
+    both. Index buffers and BatchNorm's counters are dropped. What lies in a file is copied once.
     """
     arrays = {}
     used = set()
@@ -142,7 +143,8 @@ def read(links: Iterable[Link], tensors: Mapping[str, np.ndarray]) -> Arrays:
             ) from None
     ignored = ("position_ids", "num_batches_tracked")
     rest = {k: x for k, x in tensors.items() if k not in used and not k.endswith(ignored)}
-    return stack(arrays) | rest
+    stack_in_place(arrays)
+    return {name: mapped.loaded(x, x.dtype) for name, x in arrays.items()} | rest
 
 
 def write(links: Iterable[Link], arrays: Mapping[str, np.ndarray]) -> Arrays:
@@ -156,23 +158,29 @@ def write(links: Iterable[Link], arrays: Mapping[str, np.ndarray]) -> Arrays:
 
 def stack(arrays: Mapping[str, np.ndarray]) -> Arrays:
     """Joins `encoderblock_0`, `encoderblock_1`, ... into one `encoderblock` with a depth axis."""
-    result: Arrays = {}
+    result = dict(arrays)
+    stack_in_place(result)
+    return result
+
+
+def stack_in_place(arrays: Arrays) -> None:
+    """Like `stack`, but each layer leaves `arrays` once it is copied, so that it can be freed."""
     layers: dict[str, dict[int, str]] = defaultdict(dict)
-    for name, x in arrays.items():
+    for name in arrays:
         match = re.fullmatch(r"((?:.*/)?encoderblock)_(\d+)(/.*)", name)
         if match:
             block, number, leaf = match.groups()
             layers[block + leaf][int(number)] = name
-        else:
-            result[name] = x
     for name, found in layers.items():
         has_no_gap = max(found) == len(found) - 1
         shapes = {arrays[k].shape for k in found.values()}
-        if has_no_gap and len(shapes) == 1:
-            result[name] = np.stack([arrays[found[i]] for i in range(len(found))])
-        else:  # Left apart, for `fill` to list.
-            result |= {k: arrays[k] for k in found.values()}
-    return result
+        if not has_no_gap or len(shapes) > 1:
+            continue  # They stay apart, for `fill` to list.
+        dtypes = {arrays[k].dtype for k in found.values()}
+        dtype = dtypes.pop() if len(dtypes) == 1 else np.float32
+        arrays[name] = mapped.empty((len(found), *shapes.pop()), dtype)
+        for number, layer in found.items():
+            mapped.copy(arrays.pop(layer), arrays[name][number, ...])
 
 
 def unstack(arrays: Mapping[str, np.ndarray]) -> Arrays:

@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +13,7 @@ from etils import epath
 
 from jaxmem import trees
 from jaxmem.errors import UserError
+from jaxmem.runtime import mapped
 from jaxmem.trainer import Variables
 from jaxmem.weights import names
 from jaxmem.workdir.migrations import upgraded
@@ -24,18 +25,11 @@ def read(path: str) -> Variables:
     """Returns a file's arrays. The layers are stacked, whether or not they are so in the file."""
     try:
         with epath.Path(path).expanduser().open("rb") as file, zipfile.ZipFile(file) as archive:
-            arrays = {
-                name.removesuffix(".npy"): np.lib.format.read_array(
-                    archive.open(name), allow_pickle=False
-                )
-                for name in archive.namelist()
-            }
+            members = sorted(archive.infolist(), key=lambda x: -x.file_size)  # Each is copied.
+            arrays = {x.filename.removesuffix(".npy"): _array(archive.open(x)) for x in members}
     except _UNREADABLE as error:
         raise UserError(f"Cannot read {path} as a .npz of plain arrays: {error}") from error
-    for name, x in arrays.items():
-        if x.dtype == "V2":  # NumPy saves bfloat16 as two raw bytes.
-            arrays[name] = x.view(jnp.bfloat16)
-    arrays = names.stack(arrays)
+    names.stack_in_place(arrays)
     params = names.under("params", arrays) or names.under("opt/target", arrays)
     if not params:  # The file holds nothing else.
         return Variables(trees.unflatten(arrays), state={}, frozen={})
@@ -44,6 +38,13 @@ def read(path: str) -> Variables:
         state=trees.unflatten(names.under("state", arrays)),
         frozen=trees.unflatten(names.under("frozen", arrays)),
     )
+
+
+def _array(npy: IO[bytes]) -> np.ndarray:
+    x = np.lib.format.read_array(npy, allow_pickle=False)
+    if x.dtype == "V2":  # NumPy saves bfloat16 as two raw bytes.
+        x = x.view(jnp.bfloat16)
+    return mapped.loaded(x, x.dtype)
 
 
 def write(path: Path, variables: Variables, described: Mapping[str, Any]) -> None:
