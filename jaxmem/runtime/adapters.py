@@ -14,6 +14,7 @@ from jaxmem.runtime import mapped
 _Tensors = Mapping[str, np.ndarray]
 _PART = re.compile(r"(.+)\.(lora_\w+(?:\.bias)?)(?:\.weight)?")
 """Splits a name into the layer's, and that of one part of its adapter."""
+_HEAD = "classifier."
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 """Values of `init_lora_weights` that leave the base model as it is, unlike PiSSA's."""
 _VARIANTS = (
@@ -49,6 +50,28 @@ def check(config: Mapping[str, Any], source: str) -> None:
         raise _refusal(source, f"it has {', '.join(others)}")
 
 
+def with_head(config: Mapping[str, Any], adapter: _Tensors) -> dict[str, Any]:
+    """Returns the base model's config.json, made to fit any classifier that `adapter` holds whole.
+
+    An adapter does not record the names of its classes. Those of the base stay if they are as many.
+    """
+    head = _plainly_named(adapter).get(f"{_HEAD}weight")
+    if head is None:
+        return dict(config)
+    classes = config.get("architectures") or ["Model"]
+    classes = [re.sub(r"(Model|For[A-Z]\w+)$", "ForImageClassification", x) for x in classes]
+    labels = config.get("id2label") or {}
+    if len(labels) != len(head):
+        labels = {str(number): f"LABEL_{number}" for number in range(len(head))}
+    return dict(config, architectures=classes, id2label=labels)
+
+
+def _plainly_named(adapter: _Tensors) -> dict[str, np.ndarray]:
+    """Drops what `peft` adds to names, and the untrained copies that its older versions save."""
+    wrappers = re.compile(r"^base_model\.model\.|\b(base_layer|modules_to_save)\.")
+    return {wrappers.sub("", k): x for k, x in adapter.items() if ".original_module." not in k}
+
+
 def merge(
     weights: _Tensors, adapter: _Tensors, config: Mapping[str, Any], source: str
 ) -> dict[str, np.ndarray]:
@@ -58,13 +81,14 @@ def merge(
     """
     merged = dict(weights)
     layers: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
-    for full_name, x in adapter.items():
-        name = full_name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+    for name, x in _plainly_named(adapter).items():
         part = _PART.fullmatch(name)
         if part:
             layer, part_name = part.groups()
             layers[layer][part_name] = x
-        else:  # It was trained whole, as a head or a bias may be.
+        elif name.startswith(_HEAD):  # The base model may have none.
+            merged[name] = x
+        else:  # It was trained whole, as a bias may be.
             merged[_saved_name(name, weights, source)] = x
     try:
         return merged | mapped.set_aside(_changed(merged, layers, config, source))

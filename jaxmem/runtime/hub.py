@@ -2,52 +2,22 @@
 
 import functools
 import json
-import logging
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import unquote
+from typing import Any
 
 import numpy as np
 
 from jaxmem.errors import UserError
-from jaxmem.runtime import adapters, layouts, tensor_files
-from jaxmem.runtime.layouts import LAYOUTS
+from jaxmem.runtime import adapters, downloads, sentence_models, tensor_files
+from jaxmem.runtime.layouts import LAYOUTS, of_arrays
 
-_WORD = r"\w[\w.-]*"
-_ID = re.compile(
-    rf"(?P<repo>{_WORD}/{_WORD})(?P<before>(?:/{_WORD})*)"
-    rf"(?:@(?P<revision>(?:refs/{_WORD}/)?\w[\w.%+-]*)(?P<after>(?:/{_WORD})*))?"
-)
-_STATUS = {
-    401: "It is private, gated or misspelt. Check the name, or run `hf auth login`.",
-    403: "Access is refused, by the model's terms or by a proxy. Ask for access, or give a folder.",
-    404: "There is no such model or revision. Check the name.",
-}
 _ADAPTER_CONFIG = LAYOUTS["PEFT"].config
+_MODULES = LAYOUTS["sentence-transformers"].config
 _MODEL_LAYOUTS = ("transformers", "open_clip", "timm")
 _INDEX = ".index.json"
 _HUB_SCHEMES = ("hf-hub:", "hf_hub:")
 _LOCAL_SCHEME = "local-dir:"
-
-
-class _Id(NamedTuple):
-    """The parts of an id on the hub. `subfolder` is empty, or starts with a slash."""
-
-    repo: str
-    subfolder: str
-    revision: str
-
-    @classmethod
-    def parse(cls, name: str) -> "_Id":
-        match = _ID.fullmatch(name)
-        assert match
-        parts = match.groupdict(default="")
-        return cls(parts["repo"], parts["before"] + parts["after"], unquote(parts["revision"]))
-
-    def path_of(self, name: str) -> str:
-        return f"{self.subfolder}/{name}".lstrip("/")
 
 
 class Repo:
@@ -59,6 +29,7 @@ class Repo:
 
     Files are downloaded one by one when asked for, and never again once they are in the cache.
     A PEFT adapter, alone or beside weights, stands for its base model with the adapter merged in.
+    A model of sentence-transformers stands for the one inside it.
 
     Attributes:
         source: The id, or the folder's absolute path.
@@ -70,7 +41,7 @@ class Repo:
         path = Path(name).expanduser()
         is_local = bool(name) and scheme not in _HUB_SCHEMES and path.exists()
         names_weights = name.endswith(tensor_files.SUFFIXES)
-        self._id: _Id | None = None
+        self._id: downloads.Id | None = None
         self.weights_file = ""
         if is_local and path.is_dir():
             self.source = str(path.resolve())
@@ -80,12 +51,12 @@ class Repo:
             raise UserError(
                 f"There is no file {name}. For one on the hub, write hf-hub:owner/name/{path.name}."
             )
-        elif not is_local and scheme != _LOCAL_SCHEME and _ID.fullmatch(name):
+        elif not is_local and scheme != _LOCAL_SCHEME and downloads.ID.fullmatch(name):
             if names_weights and name.count("/") > 1:
                 name, _, self.weights_file = name.rpartition("/")
             # The scheme is kept where a folder has the id's name, as `hf download` may make one.
             self.source = scheme + name if Path(name).exists() else name
-            self._id = _Id.parse(name)
+            self._id = downloads.Id.parse(name)
         else:
             raise UserError(
                 f"{source!r} is neither a folder nor a Hugging Face id (owner/name[@revision])."
@@ -98,21 +69,26 @@ class Repo:
     def __str__(self) -> str:
         return f"{self.source}/{self.weights_file}" if self.weights_file else self.source
 
-    @functools.cached_property
+    @property
     def layout(self) -> str:
         """The library that saved the model, such as "transformers", "open_clip" or "timm".
 
         For an adapter, it is that of the base model.
         """
+        return self.layouts[0]
+
+    @functools.cached_property
+    def layouts(self) -> list[str]:
+        """All layouts that the model is here in. timm publishes some beside open_clip's."""
         if self.weights_file:
-            by_names = layouts.of_arrays(tensor_files.read(self.file(self.weights_file)))
+            by_names = of_arrays(tensor_files.read(self.file(self.weights_file)))
             if by_names == "PEFT":
                 raise UserError(f"{self} is a part of a PEFT adapter. Give its folder.")
             if by_names:
-                return by_names
-        found = self._marked_layout()
-        if found == "PEFT":
-            return self._named_base().layout
+                return [by_names]
+        found = self._marked_layouts()
+        if found == ["PEFT"]:
+            return self._named_base().layouts
         if found:
             return found
         markers = ", ".join(dict.fromkeys(LAYOUTS[name].config for name in _MODEL_LAYOUTS))
@@ -131,36 +107,70 @@ class Repo:
             "it, or the path of one file of weights."
         )
 
-    def _marked_layout(self) -> str | None:
-        """Returns the first layout whose config file is here."""
+    def _marked_layouts(self) -> list[str]:
+        """Returns the layout whose config file comes first here, and any other that it allows."""
+        self._check_modules()
         path = self._first_of([layout.config for layout in LAYOUTS.values()])
         if not path:
-            return None
-        named = {name: x for name, x in LAYOUTS.items() if x.config == path.name}
-        for name, layout in named.items():
-            if not layout.key or layout.key in self.json(path.name):
-                return name
-        # A config.json that names no model. The readers of `transformers` say what it lacks.
-        return "open_clip" if self.find_optional(LAYOUTS["open_clip"].config) else "transformers"
+            return []
+        if path.name != "config.json":
+            return [name for name, layout in LAYOUTS.items() if layout.config == path.name]
+        config = _read_object(path)
+        found = [name for name, layout in LAYOUTS.items() if layout.key and layout.key in config]
+        # Beside open_clip's files, it may describe only a tower, or a model with code of its own.
+        is_plain = found == ["transformers"] and "auto_map" not in config
+        if not is_plain and self.find_optional(LAYOUTS["open_clip"].config):
+            return ["open_clip", *found]
+        return found or ["transformers"]  # Its readers say what the file lacks.
 
     def expect(self, *readable: str) -> None:
-        """Refuses the model by the name of its layout, unless that is one of `readable`."""
-        if self.layout not in readable:
+        """Settles `layout` on one of `readable`, or refuses the model by the name of its own."""
+        known = [name for name in self.layouts if name in readable]
+        if not known:
             raise UserError(
                 f"{self} has the layout of {self.layout}, which is not read here. Give a model as "
                 f"{' or '.join(readable)} saves it."
             )
+        self.layouts = known
 
     def find(self, name: str) -> Path | None:
         """Returns the local path of a file, or None if there is no such file."""
-        if self._id:
-            return _download(self._id.repo, self._id.path_of(name), self._id.revision)
-        path = Path(self.source, name)
-        return path if path.is_file() else None
+        name = self._inner + name
+        return downloads.download(self._id, name) if self._id else self._at_top(name)
 
     def find_optional(self, name: str) -> Path | None:
         """Like `find`, for a file that few models have: a cached one works without the hub."""
-        return _download_optional(self.source, name) if self._id else self.find(name)
+        return self._at_top(self._inner + name)
+
+    def _at_top(self, name: str) -> Path | None:
+        if self._id:
+            return downloads.download_optional(self._id, name)
+        path = Path(self.source, name)
+        return path if path.is_file() else None
+
+    @functools.cached_property
+    def _modules(self) -> list[dict[str, Any]]:
+        """The parts of a model of sentence-transformers. Other models have none."""
+        path = None if self.weights_file else self._at_top(_MODULES)
+        modules = _read_json(path) if path else []
+        if not isinstance(modules, list) or not all(isinstance(x, dict) for x in modules):
+            raise UserError(f"{path} must hold a list of JSON objects.")
+        return modules
+
+    @functools.cached_property
+    def _inner(self) -> str:
+        """What comes before the names of the model's files: a subfolder and a slash, or nothing."""
+        folder = sentence_models.model_folder(self._modules) if self._modules else ""
+        return f"{folder}/" if folder else ""
+
+    def _check_modules(self) -> None:
+        if not self._modules:
+            return
+        outer, inner = sentence_models.SETTINGS_FILES
+        settings = {}
+        for path in filter(None, (self._at_top(outer), self.find_optional(inner))):
+            settings |= _read_object(path)
+        sentence_models.check(self._modules, settings, self.source)
 
     def file(self, name: str) -> Path:
         """Returns the local path of a file that must exist."""
@@ -191,7 +201,7 @@ class Repo:
                 f"{self.source} holds a PEFT adapter, and its base model is missing: {error} "
                 f"Correct base_model_name_or_path in {_ADAPTER_CONFIG}."
             ) from None
-        if base.find_optional(_ADAPTER_CONFIG) and base._marked_layout() == "PEFT":
+        if base.find_optional(_ADAPTER_CONFIG) and base._marked_layouts() == ["PEFT"]:
             raise UserError(f"The base of the PEFT adapter {self.source} is no whole model: {name}")
         return base
 
@@ -203,13 +213,9 @@ class Repo:
 
     def json(self, name: str = "config.json") -> dict[str, Any]:
         """Returns the object in a JSON file."""
-        path = self.file(name)
-        try:
-            value = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise UserError(f"Cannot read {path} as JSON: {error}") from error
-        if not isinstance(value, dict):
-            raise UserError(f"{path} must hold a JSON object.")
+        value = _read_object(self.file(name))
+        if name == "config.json" and "model_type" in value and self._has_adapter():
+            return adapters.with_head(value, self._stored(LAYOUTS["PEFT"].weights))
         return value
 
     def tensors(self, stem: str = "model") -> dict[str, np.ndarray]:
@@ -236,7 +242,7 @@ class Repo:
         """Returns the names of the files that may hold the model's arrays, best first."""
         if self.weights_file:
             return [self.weights_file]
-        layout = self._marked_layout()
+        layout = self.layout if self._marked_layouts() else ""
         if layout == "transformers" and self.json().get("transformers_weights"):
             return [Path(self.json()["transformers_weights"]).name.removesuffix(_INDEX)]
         return LAYOUTS["open_clip" if layout == "open_clip" else "transformers"].weights
@@ -248,7 +254,7 @@ class Repo:
                 path = self.find(name)
             except UserError:
                 assert self._id
-                cached = (_cached(self._id, other) for other in names)
+                cached = (downloads.cached(self._id, self._inner + other) for other in names)
                 path = next(filter(None, cached), None)
                 if not path:
                     raise
@@ -280,25 +286,28 @@ def split_scheme(source: str) -> tuple[str, str]:
 
 def is_id(name: str) -> bool:
     """Whether it is like `owner/name`, and no part of it is a file or folder here."""
-    return bool(_ID.fullmatch(name)) and not Path(name.partition("/")[0]).exists()
+    return bool(downloads.ID.fullmatch(name)) and not Path(name.partition("/")[0]).exists()
 
 
-def dataset_folder(name: str) -> str:
-    """Downloads a data set, or one subfolder of it, and returns where it is in the hub's cache."""
+def dataset_folder(name: str, only: Sequence[str] = ()) -> str:
+    """Downloads a data set, or one subfolder of it, and returns where it is in the hub's cache.
+
+    With `only`, it downloads just the files that match those patterns, in any folder.
+    """
     import huggingface_hub
 
-    hub_id = _Id.parse(name)
+    hub_id = downloads.Id.parse(name)
     try:
         folder = huggingface_hub.snapshot_download(
             hub_id.repo,
             repo_type="dataset",
             revision=hub_id.revision or None,
-            allow_patterns=hub_id.path_of("*"),
+            allow_patterns=list(only) or hub_id.path_of("*"),
         )
     except Exception as error:
         raise UserError(
             f"Cannot read {name}: no such file or folder. Nor can it be downloaded as a Hugging "
-            f"Face data set: {_cause(error).replace('model', 'data set')}"
+            f"Face data set: {downloads.cause(error).replace('model', 'data set')}"
         ) from error
     return f"{folder}{hub_id.subfolder}"
 
@@ -318,72 +327,20 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     save_file(ordered, path, {"format": "pt"})
 
 
+def _read_json(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} as JSON: {error}") from error
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    value = _read_json(path)
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return value
+
+
 def _with_indexes(names: Sequence[str]) -> list[str]:
     """Puts the index of its shards after the name of each file of weights."""
     return [name + suffix for name in names for suffix in ("", _INDEX)]
-
-
-def _cached(hub_id: _Id, name: str) -> Path | None:
-    import huggingface_hub
-
-    path = huggingface_hub.try_to_load_from_cache(
-        hub_id.repo, hub_id.path_of(name), revision=hub_id.revision or None
-    )
-    return Path(path) if isinstance(path, str) else None
-
-
-def _download(repo_id: str, name: str, revision: str) -> Path | None:
-    import huggingface_hub
-    from huggingface_hub import errors
-
-    try:
-        cached = huggingface_hub.try_to_load_from_cache(repo_id, name, revision=revision or None)
-        if cached is not None:
-            return Path(cached) if isinstance(cached, str) else None  # Else known to be absent.
-        return Path(huggingface_hub.hf_hub_download(repo_id, name, revision=revision or None))
-    except Exception as error:  # The HTTP client's errors have no base class in common.
-        is_unreachable = isinstance(error, errors.LocalEntryNotFoundError)
-        if isinstance(error, errors.EntryNotFoundError) and not is_unreachable:
-            return None
-        causes = (error, error.__cause__)
-        no_model = errors.RepositoryNotFoundError | errors.RevisionNotFoundError
-        if _status(error) == 404 and not any(isinstance(x, no_model) for x in causes):
-            return None  # A mirror's 404 may not say that it is the file that is missing.
-        source = f"{repo_id}@{revision}" if revision else repo_id
-        raise UserError(
-            f"{source} is not a local folder, and its {name} cannot be downloaded: {_cause(error)}"
-        ) from error
-
-
-@functools.cache
-def _download_optional(source: str, name: str) -> Path | None:
-    try:
-        return Repo(source).find(name)
-    except UserError as error:
-        if _status(error) != 404 and not _is_offline():
-            logging.getLogger(__name__).warning("Going on without %s. %s", name, error)
-        return None
-
-
-def _is_offline() -> bool:
-    from huggingface_hub import constants
-
-    return constants.HF_HUB_OFFLINE
-
-
-def _status(error: BaseException) -> int | None:
-    """Returns the HTTP status behind an error, if the server answered."""
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status is None and error.__cause__:
-        return _status(error.__cause__)
-    return status
-
-
-def _cause(error: BaseException) -> str:
-    """Returns why a download failed. `huggingface_hub` words even a refusal as an outage."""
-    status = _status(error)
-    if status is not None:
-        return f"the server answered HTTP {status}. {_STATUS.get(status, 'Try again later.')}"
-    while error.__cause__:
-        error = error.__cause__
-    return f"{type(error).__name__}: {error}"

@@ -64,12 +64,12 @@ def describe(source: str, trainer: str | None = None) -> dict[str, Any]:
     """
     form = kind(source)
     if form == "hf":
-        model_type, classes = _type_and_classes(Repo(source))
+        keys = _describer_keys(Repo(source))
     else:
         recorded = run_config(source)
         if "trainer" in recorded:
             return recorded if form == "npz" else describe_run(recorded)
-        model_type, classes = form, []
+        keys = [form]
 
     modules = {trainer: plugins.trainer_module(trainer)} if trainer else plugins.shipped_modules()
     known = {
@@ -77,20 +77,20 @@ def describe(source: str, trainer: str | None = None) -> dict[str, Any]:
         for name, module in modules.items()
         for key, describer in vars(module).get("DESCRIBERS", {}).items()
     }
-    for key in (*classes, model_type):
+    for key in keys:
         if key in known:
             name, describer = known[key]
             return describer(source) | {"trainer": name}
-    what = "has the layout of" if model_type in LAYOUTS else "is a model of type"
-    raise UserError(f"{source} {what} {model_type!r}. Known are: {', '.join(known)}.")
+    what = "has the layout of" if keys[-1] in LAYOUTS else "is a model of type"
+    raise UserError(f"{source} {what} {keys[-1]!r}. Known are: {', '.join(known)}.")
 
 
-def _type_and_classes(repo: Repo) -> tuple[str, list[str]]:
-    """Returns the `model_type` and the `architectures` in a config.json, or else the layout."""
+def _describer_keys(repo: Repo) -> list[str]:
+    """Returns the `architectures` and the `model_type` in a config.json, or else the layouts."""
     if repo.layout != "transformers":
-        return repo.layout, []
+        return repo.layouts
     config = repo.json()
-    return str(config.get("model_type")), list(config.get("architectures") or ())
+    return [*(config.get("architectures") or ()), str(config.get("model_type"))]
 
 
 def read_run(source: str, like: Variables | None = None) -> Variables:

@@ -3,17 +3,19 @@
 import hashlib
 import http.server
 import re
+import types
 from urllib.parse import unquote
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, errors
 from mock_hub import run_against
 from weights_support import write_clip_tokenizer
 
 from jaxmem.config import load_config
 from jaxmem.data import pp
 from jaxmem.data.tokenizers import load_tokenizer
+from jaxmem.errors import UserError
 from jaxmem.runtime.hub import Repo, write_json, write_tensors
 from jaxmem.weights import image_pp, split_source
 
@@ -68,6 +70,19 @@ def test_the_tokenizer_follows_the_teachers_revision(cache):
     ids = pp.parse(config.input.pp).only("labels").host({"caption": "a cat"}, None)["labels"]
     expected = load_tokenizer(str(folder)).encode("a cat")
     assert ids[: len(expected)].tolist() == expected
+
+
+def test_a_mirror_need_not_say_that_it_is_a_file_that_is_missing(cache, monkeypatch):
+    def not_found(repo, name, revision):
+        error = OSError("404")
+        error.response = types.SimpleNamespace(status_code=404)
+        raise errors.LocalEntryNotFoundError("Check your connection.") from error
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", not_found)
+    write_json(cached(cache, "mirror") / "open_clip_config.json", {})
+    assert Repo("hf-hub:some/model@mirror").layout == "open_clip"
+    with pytest.raises(UserError, match="may be no such model"):
+        Repo("some/typo").expect("timm")
 
 
 @pytest.mark.slow

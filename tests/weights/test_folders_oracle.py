@@ -15,7 +15,8 @@ from jaxmem.data import pp
 from jaxmem.errors import UserError
 from jaxmem.runtime.hub import Repo, write_json
 from jaxmem.step.builder import Step
-from jaxmem.weights import image_pp
+from jaxmem.trainer import Context
+from jaxmem.weights import describe, image_pp
 from jaxmem.weights.exporting import export
 
 pytestmark = pytest.mark.oracle
@@ -132,6 +133,33 @@ def test_an_adapter_is_merged_as_peft_merges_it(models, base, options, tmp_path)
     assert found.keys() == expected.keys()
     for name in expected:
         np.testing.assert_allclose(found[name], expected[name], atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_an_adapter_brings_its_own_classifier(models, bare, tmp_path):
+    import peft
+    import torch
+    import transformers as hf
+
+    base = tmp_path / "base"
+    auto = hf.AutoModel if bare else hf.AutoModelForImageClassification
+    auto.from_pretrained(models / "vit").save_pretrained(base)
+    write_json(base / "preprocessor_config.json", dict(size=16))
+    options = dict(num_labels=5, ignore_mismatched_sizes=True)
+    model = hf.AutoModelForImageClassification.from_pretrained(base, **options)
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj", "fc1"], modules_to_save=["classifier"])
+    model = shaken(peft.get_peft_model(model, lora))
+    model.save_pretrained(tmp_path / "adapter")
+
+    config = load_config(
+        f"configs/vit_finetune.py:model={tmp_path / 'adapter'},keep_head", {"dtype": "float32"}
+    )
+    config.num_classes = describe(config.model_init)["num_classes"]
+    step = Step(config, jax.devices()[:1])
+    pixels = np.random.default_rng(0).normal(size=(2, 16, 16, 3)).astype(np.float32)
+    predict = jax.jit(lambda x: step.trainer.predict["logits"](x, {"image": pixels}, Context()))
+    expected = model(torch.tensor(pixels).permute(0, 3, 1, 2)).logits.detach()
+    np.testing.assert_allclose(predict(step.initializer.pretrained()), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("change", [dict(peft_type="IA3"), dict(init_lora_weights="pissa")])

@@ -16,7 +16,6 @@ from jaxmem import trees
 from jaxmem.config import load_config
 from jaxmem.data import open_source, parse_pp
 from jaxmem.errors import UserError
-from jaxmem.runtime import hub
 from jaxmem.step.builder import Step
 from jaxmem.step.settings import with_data
 from jaxmem.weights import describe, read_run
@@ -121,7 +120,7 @@ def test_lists_of_labels_need_the_argument_that_the_refusal_names(dinov2, tmp_pa
 
 
 def test_the_default_model_needs_no_network_and_no_data(monkeypatch):
-    monkeypatch.delattr(hub, "_download")
+    monkeypatch.delattr("jaxmem.runtime.downloads.download")
     params = Step(load_config(FINETUNE), jax.devices()[:1]).state.variables.params
     # ViTForImageClassification's count, less the position of its class token.
     assert sum(x.size for x in jax.tree.leaves(params)) == 86_567_656 - 768

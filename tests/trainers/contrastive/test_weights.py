@@ -275,7 +275,7 @@ def test_one_command_finetunes_and_reports_held_out_retrieval(saved, tmp_path):
 
 
 def test_the_default_finetune_config_needs_no_network(monkeypatch):
-    monkeypatch.delattr(hub, "_download")
+    monkeypatch.delattr("jaxmem.runtime.downloads.download")
     step = Step(load_config("configs/siglip_finetune.py"), jax.devices()[:1])
     assert sum(x.size for x in jax.tree.leaves(step.state.variables)) == 203_155_970
 
