@@ -135,7 +135,7 @@ def test_an_adapter_is_merged_as_peft_merges_it(models, base, options, tmp_path)
         np.testing.assert_allclose(found[name], expected[name], atol=1e-5, err_msg=name)
 
 
-@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize("bare", [pytest.param(False, marks=pytest.mark.full), True])
 def test_an_adapter_brings_its_own_classifier(models, bare, tmp_path):
     import peft
     import torch
@@ -157,9 +157,10 @@ def test_an_adapter_brings_its_own_classifier(models, bare, tmp_path):
     config.num_classes = describe(config.model_init)["num_classes"]
     step = Step(config, jax.devices()[:1])
     pixels = np.random.default_rng(0).normal(size=(2, 16, 16, 3)).astype(np.float32)
-    predict = jax.jit(lambda x: step.trainer.predict["logits"](x, {"image": pixels}, Context()))
+    predict = jax.jit(lambda x, batch: step.trainer.predict["logits"](x, batch, Context()))
+    found = predict(step.initializer.pretrained(), {"image": pixels})
     expected = model(torch.tensor(pixels).permute(0, 3, 1, 2)).logits.detach()
-    np.testing.assert_allclose(predict(step.initializer.pretrained()), expected, atol=1e-4)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("change", [dict(peft_type="IA3"), dict(init_lora_weights="pissa")])

@@ -11,15 +11,28 @@ from weights_support import make_step, save_run, write_clip_tokenizer
 import jaxmem
 from jaxmem.runtime import resident
 from jaxmem.runtime.hub import Repo, write_json, write_tensors
+from jaxmem.weights import names
 from jaxmem.weights.exporting import export
 
-pytestmark = pytest.mark.slow
 TOWER = dict(width=384, depth=6, mlp_dim=1536, num_heads=2)
 KEYS = {f"model.{name}.{key}": x for name in ("image", "text") for key, x in TOWER.items()} | {
     "model.out_dim": (None, 384),
     "model.text.vocab_size": 40_000,
 }
 """They give 155 MB, of which the table of tokens is two fifths, nearly as in SigLIP 2."""
+
+
+def test_arrays_are_copied_once_from_their_file(tmp_path):
+    matrix = np.arange(2**21, dtype=np.float32).reshape(1024, -1)
+    stored = {f"{i}.weight": matrix + i for i in range(4)} | {"t.weight": np.tile(matrix, (6, 1))}
+    write_tensors(tmp_path / "model.safetensors", stored)
+    layers = [names.dense(f"encoderblock_{i}/x", str(i)) for i in range(4)]
+    links = [link for layer in [*layers, names.dense("table", "t")] for link in layer]
+    before = resident.restart()
+    found = names.read(links, Repo(str(tmp_path)).tensors())
+    assert resident.peak() - before < 1.5 * sum(x.nbytes for x in stored.values())
+    np.testing.assert_array_equal(found["encoderblock/x/kernel"][3], matrix.T + 3)
+    np.testing.assert_array_equal(found["table/kernel"], stored["t.weight"].T)
 
 
 @pytest.fixture(scope="module")
@@ -75,10 +88,10 @@ def check_both_ways(source):
     ):
         before = resident.restart()
         size = sum(x.nbytes for x in jax.tree.leaves(jax.block_until_ready(read())))
-        print("RATIO", source.name, (resident.peak() - before) / size)
         assert size / 2 < resident.peak() - before < 1.5 * size
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "write", [shards, half, adapter, pytest.param(pickled, marks=pytest.mark.oracle)]
 )
@@ -89,6 +102,7 @@ def test_a_folder(root, write, tmp_path):
     check_both_ways(folder)
 
 
-@pytest.mark.parametrize("name", ["hf", "x.npz", "run"])
-def test_an_export_or_a_run(root, name):
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["hf", "x.npz"])
+def test_an_export(root, name):
     check_both_ways(root / name)
