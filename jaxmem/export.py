@@ -14,8 +14,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--format",
         required=True,
-        choices=("hf", "npz", "open_clip"),
-        help="a Hugging Face folder, big_vision's .npz, or a folder that open_clip loads",
+        choices=("hf", "npz", "open_clip", "peft"),
+        help="a Hugging Face folder, big_vision's .npz, open_clip's folder, or LoRA's adapters",
     )
     parser.add_argument("--out", required=True, metavar="PATH", help="the folder or file to write")
     parser.add_argument(

@@ -27,7 +27,7 @@ def is_wanted(config: ConfigDict) -> bool:
     return bool((engine_value(config, "lora") or {}).get("rank"))
 
 
-def _scale(lora: Mapping[str, Any]) -> float:
+def scale(lora: Mapping[str, Any]) -> float:
     """Returns alpha / rank. An alpha of 0 stands for the rank."""
     return (lora["alpha"] or lora["rank"]) / lora["rank"]
 
@@ -44,6 +44,12 @@ def _adapted(params: Mapping[str, Any]) -> list[str]:
     return [name for name in kernels if all(x in params for x in _adapters(name))]
 
 
+def adapters(params: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Returns `a` and `b` by the name of their kernel, from flat parameters."""
+    names = {kernel: _adapters(kernel) for kernel in _adapted(params)}
+    return {kernel: (params[a], params[b]) for kernel, (a, b) in names.items()}
+
+
 def _joined(params: trees.Tree, join: Callable[[str, Any, Any, Any], Any]) -> trees.Tree:
     """Replaces each kernel and its adapters by `join(name, kernel, a, b)`."""
     flat = trees.flatten(params)
@@ -57,7 +63,7 @@ def merged(variables: Variables, config: Mapping[str, Any]) -> Variables:
     """Returns a run's NumPy variables as they would be without adapters and `frozen_dtype`."""
 
     def join(name: str, kernel: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return kernel + (_scale(config["lora"]) * a @ b).reshape(kernel.shape)
+        return kernel + (scale(config["lora"]) * a @ b).reshape(kernel.shape)
 
     if config.get("frozen_dtype") == "bfloat16":
         variables = jax.tree.map(
@@ -109,7 +115,7 @@ class Adaptation:
     def __init__(self, trainer: Trainer, config: ConfigDict) -> None:
         self._base = trainer
         self._rank = config.lora.rank
-        self._scale = _scale(config.lora)
+        self._scale = scale(config.lora)
         params = trees.flatten(jax.eval_shape(trainer.init, jax.random.key(0)).params)
         if config.lora.whole is None:
             whole = {name: np.bool(re.fullmatch(trainer.heads, name)) for name in params}
@@ -191,8 +197,8 @@ class Adaptation:
     def _with_adapters(self, regex: str) -> str:
         """Returns a regex that also matches the adapters of each kernel that `regex` matches."""
         kernels = [name for name in self._matrices if re.fullmatch(regex, name)]
-        adapters = [adapter for name in kernels for adapter in _adapters(name)]
-        missed = [re.escape(name) for name in adapters if not re.fullmatch(regex, name)]
+        names = [adapter for name in kernels for adapter in _adapters(name)]
+        missed = [re.escape(name) for name in names if not re.fullmatch(regex, name)]
         return "|".join([regex, *missed])
 
     def _init(self, key: jax.Array) -> Variables:

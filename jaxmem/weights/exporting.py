@@ -14,10 +14,15 @@ from jaxmem.errors import UserError
 from jaxmem.runtime import plugins
 from jaxmem.step import lora
 from jaxmem.trainer import Variables
-from jaxmem.weights import drafts, npz, publishing, saved
+from jaxmem.weights import drafts, npz, peft_export, publishing, saved
 from jaxmem.workdir.anchoring import anchored
 from jaxmem.workdir.checkpoint import FROZEN, chosen_step, read_variables
 from jaxmem.workdir.runs import absolute, in_bucket, locate, read_config, start_folders
+from jaxmem.workdir.storage_faults import names_in
+
+_HOOKS = {"hf": ["export_hf"], "open_clip": ["export_open_clip"], "peft": ["export_hf", "hf_links"]}
+"""What a trainer's file must define for each format that is a folder."""
+_MODEL_FILE = r"(?!adapter_).*model.*\.(safetensors|bin)"
 
 
 def export(
@@ -40,11 +45,11 @@ def export(
         _check_target(target, form)
         step, variables = read_variables(workdir, step, ema)
         config = read_config(workdir, trainer, step)
-        variables = lora.merged(variables, plain(config))
         with drafts.scratch(_drafting_place(target)) as scratch:
             draft = scratch / "draft"
             if form == "npz":
-                npz.write(draft, variables, saved.describe_run(plain(config)))
+                merged = lora.merged(variables, plain(config))
+                npz.write(draft, merged, saved.describe_run(plain(config)))
             else:
                 # The tokenizer and `model_init` are read again, wherever this command is run.
                 values = anchored(plain(config), start_folders(workdir, step))
@@ -66,20 +71,37 @@ def _drafting_place(target: epath.Path) -> Path:
 
 def _check_trainer(trainer: str, form: str) -> None:
     hooks = vars(plugins.trainer_module(trainer))
-    if f"export_{form}" not in hooks:
-        others = "hf or npz" if "export_hf" in hooks else "npz"
-        raise UserError(f"The trainer {trainer} defines no export_{form}. Use --format {others}.")
+    for hook in _HOOKS[form]:
+        if hook not in hooks:
+            others = "hf or npz" if "export_hf" in hooks else "npz"
+            raise UserError(
+                f"The trainer {trainer} defines no {hook}, so it cannot write --format {form}. "
+                f"Use --format {others}."
+            )
 
 
 def _write_folder(
     form: str, config: ConfigDict, variables: Variables, logged: list[dict[str, float]], draft: Path
 ) -> None:
+    draft.mkdir()
+    if form == "peft":
+        base = peft_export.base_of(config)
+        _write_model("hf", config, variables, logged, draft)
+        peft_export.write(config, variables.params, base, draft)
+    else:
+        _write_model(form, config, variables, logged, draft)
+    publishing.follow_umask(draft)
+
+
+def _write_model(
+    form: str, config: ConfigDict, variables: Variables, logged: list[dict[str, float]], draft: Path
+) -> None:
+    """Has the trainer write the model, with any adapters merged in."""
     hooks = vars(plugins.trainer_module(config.trainer))
+    variables = lora.merged(variables, plain(config))
     if f"before_export_{form}" in hooks:
         variables = hooks[f"before_export_{form}"](config, variables, logged)
-    draft.mkdir()
     hooks[f"export_{form}"](config, variables, draft)
-    publishing.follow_umask(draft)
 
 
 def _logged_near(workdir: epath.Path, step: int) -> list[dict[str, float]]:
@@ -110,3 +132,9 @@ def _check_target(target: epath.Path, form: str) -> None:
             raise UserError(f"--out {target} is a file, but --format {form} writes a folder.")
         if (target / "checkpoints").exists():
             raise UserError(f"--out {target} is a workdir, with its own config.json. Give another.")
+        models = [name for name in names_in(target) if re.fullmatch(_MODEL_FILE, name)]
+        if form == "peft" and models:
+            raise UserError(
+                f"--out {target} has the model {min(models)}, which would be taken for the "
+                "adapter's base. Give another folder."
+            )

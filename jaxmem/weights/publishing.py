@@ -12,6 +12,7 @@ _RIVALS = {
     "model.safetensors": ["adapter_config.json"],
     "model.safetensors.index.json": ["adapter_config.json", "model.safetensors"],
     "diffusion_pytorch_model.safetensors": ["diffusion_pytorch_model.safetensors.index.json"],
+    "adapter_config.json": ["config.json"],
     "model_index.json": ["config.json"],
     "preprocessor_config.json": ["processor_config.json"],
 }

@@ -20,6 +20,7 @@ from .objectives import LOSSES
 
 # isort: split
 from . import evaluator  # noqa: F401  It registers.
+from .peft_links import hf_links  # noqa: F401  It is a hook.
 
 KEYS = {
     "model": vit.MODEL_KEYS,

@@ -29,6 +29,7 @@ from . import (
 
 # isort: split
 from . import benchmark, retrieval, zeroshot  # noqa: F401  They register their evaluators.
+from .peft_links import hf_links  # noqa: F401  It is a hook.
 
 KEYS = {
     "model": two_towers.MODEL_KEYS,
