@@ -3,7 +3,7 @@
 python -m jaxmem.train --config configs/vit_finetune.py --config.input.data.path=FOLDER
 
 Arguments, as in vit_finetune.py:model=facebook/dinov2-small,res=112
-  model       a Hugging Face id or folder (ViT, DINOv2 or SigLIP), or a classifier's workdir or .npz
+  model       a ViT from transformers, timm or open_clip, or a classifier's workdir or .npz
   res         another image size than the model's
   lock_image  trains the head only, which is a linear probe
   keep_head   starts from the model's own head, not from a new one
@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 
 from jaxmem.config import base_config, parse_arg
 from jaxmem.errors import UserError
-from jaxmem.weights import describe, kind, split_pp
+from jaxmem.weights import Repo, describe, kind, split_pp
 
 _DEFAULT = "google/vit-base-patch16-224"
 _DEFAULT_VALUES: dict[str, Any] = dict(  # Written out, so that planning needs no network.
@@ -24,6 +24,13 @@ _DEFAULT_VALUES: dict[str, Any] = dict(  # Written out, so that planning needs n
     model=dict(variant="B/16", res=224, pool_type="tok", activation="gelu", epsilon=1e-12),
     input=dict(pp='decode|resize(224,"bilinear",True)|value_range(-1,1)'),
 )
+
+
+def _is_from_transformers(source: str) -> bool:
+    if kind(source) != "hf":
+        return False
+    repo = Repo(source)
+    return repo.layout == "transformers" and "architecture" not in repo.json()  # Else it is timm's.
 
 
 def get_config(arg: str | None = None) -> ConfigDict:
@@ -37,8 +44,11 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.model.res = args.res or config.model.res
     if not args.keep_head:
         config.model_load.dont_load = ("head/.*",)
-    if kind(args.model) == "hf":  # Pool as the classifiers of `transformers` do, for the export.
-        if config.model.layer_scale:
+    if args.model != _DEFAULT and _is_from_transformers(args.model):
+        # Pool as its classifiers do, for the export.
+        if config.model.pre_norm:
+            config.model.update(pool_type="gap", registers=1, final_norm="none", proj_dim=None)
+        elif config.model.layer_scale:
             config.model.pool_type = "tok_gap"
         elif config.model.pool_type == "map":
             config.model.pool_type = "gap"

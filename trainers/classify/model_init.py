@@ -15,7 +15,7 @@ from jaxmem.evaluators import match_classes
 from jaxmem.trainer import Variables
 from jaxmem.weights import fit_positions, kind, names, read_pretrained, split_source
 
-from . import hf, npz
+from . import npz, released
 
 _log = logging.getLogger("jaxmem")
 _CONVENTIONS = ("activation", "epsilon")
@@ -27,7 +27,8 @@ def load(config: ConfigDict, model: ConfigDict, variables: Variables, source: ob
     if not isinstance(source, str):
         raise UserError(f"model_init of a classifier is one name, not {source!r}.")
     place, subtree = split_source(npz.SHORT_NAMES.get(source, source))
-    arrays, recorded = read_pretrained(place, functools.partial(hf.read, model))
+    read = functools.partial(released.read, model)
+    arrays, recorded = read_pretrained(place, read, timm=read)
     saved = recorded.get("model", {})
     class_names = list(recorded.get("class_names") or ())
     if not subtree and "img/embedding/kernel" in arrays:
@@ -44,6 +45,7 @@ def load(config: ConfigDict, model: ConfigDict, variables: Variables, source: ob
         if saved.get(key, "default") not in (model[key], "default"):
             raise UserError(f"{source} was trained with model.{key}={saved[key]}. Set it so.")
     shapes = trees.flatten(variables.params)
+    _fit_tokens(arrays, shapes)
     fresh = _named(config.model_load.dont_load, [*shapes, *arrays])
     if "head/kernel" not in arrays:
         _log.info("%s has no head, so that starts anew.", source)
@@ -59,11 +61,30 @@ def load(config: ConfigDict, model: ConfigDict, variables: Variables, source: ob
         )
     if "pos_embedding" in arrays:
         arrays["pos_embedding"] = fit_positions(
-            arrays["pos_embedding"], _grid(saved), model_keys.grid(model), bicubic=is_hf
+            arrays["pos_embedding"],
+            _grid(saved),
+            model_keys.grid(model),
+            bicubic=is_hf,
+            antialias=recorded.get("antialias", False),
         )
     wanted = trees.unflatten({name: x for name, x in shapes.items() if name not in fresh})
     found = trees.flatten(names.fill(wanted, arrays, source))
     return variables._replace(params=trees.unflatten(shapes | found))
+
+
+def _fit_tokens(arrays: names.Arrays, shapes: dict[str, Any]) -> None:
+    """Rearranges the tokens before the patches as `shapes` has them, which changes no result."""
+    for name in ("cls", "registers"):
+        position = f"{name}_pos_embedding"
+        if name not in arrays:
+            continue
+        if position in shapes:
+            arrays.setdefault(position, np.zeros_like(arrays[name]))
+        elif position in arrays:
+            arrays[name] = arrays[name] + arrays.pop(position).astype(np.float32)
+    if "cls" in arrays and "cls" not in shapes and "registers" in shapes:
+        tokens = [arrays.pop(name) for name in ("cls", "registers") if name in arrays]
+        arrays["registers"] = np.concatenate(tokens, axis=1, dtype=np.float32)
 
 
 def _grid(saved: dict[str, Any]) -> tuple[int, int] | None:

@@ -15,7 +15,7 @@ from jaxmem.errors import UserError
 from jaxmem.models import STACKED
 from jaxmem.trainer import Batch, Context, Loss, Mean, Trainer, Variables
 
-from . import classes, hf, hf_export, model_init, ported, vit
+from . import classes, hf_export, model_init, ported, released, vit
 from .objectives import LOSSES
 
 # isort: split
@@ -32,7 +32,7 @@ KEYS = {
     "model_load": {"dont_load": ()},
 }
 MODEL_NAMES = ["vit"]
-DESCRIBERS = dict.fromkeys((*hf.TYPES, "SiglipForImageClassification"), hf.describe)
+DESCRIBERS = dict.fromkeys(released.KNOWN, released.describe)
 
 export_hf = hf_export.write
 overrides_from_data = classes.from_data

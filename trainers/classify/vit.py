@@ -19,16 +19,21 @@ MODEL_KEYS = {
     "rep_size": None,
     "head_zeroinit": True,
     "dropout": Number(0.0, high=1),
-    "activation": choice(*ACTIVATIONS),
+    "activation": choice(*ACTIVATIONS, "swiglu"),
     "epsilon": Number(1e-6),
     "layer_scale": Number(0.0),
+    "registers": Number(0, high=limits.WIDTH),
+    "pre_norm": False,
+    "final_norm": choice("before_pool", "after_pool", "none"),
+    "proj_dim": size(None, limits.WIDTH),
 }
 
 
 class Classifier(nn.Module):
-    """An image tower, then in float32 an optional tanh layer of `rep_size`, and a head."""
+    """An image tower, then in float32 a projection and a tanh layer if wanted, and a head."""
 
     tower: ImageTower
+    proj_dim: int | None
     rep_size: int
     num_classes: int
     head_zeroinit: bool
@@ -47,6 +52,8 @@ class Classifier(nn.Module):
     ) -> tuple[Float[Array, "batch classes"], Float[Array, "batch features"]]:
         """Returns the logits, and the features that the head sees. No classes mean no head."""
         x = self.tower(image, keys=keys, gather=gather).astype(jnp.float32)
+        if self.proj_dim:
+            x = nn.Dense(self.proj_dim, use_bias=False, name="projection")(x)
         if self.rep_size:
             x = jnp.tanh(nn.Dense(self.rep_size, name="pre_logits")(x))
         if not self.num_classes:
@@ -91,8 +98,18 @@ def classifier(config: ConfigDict, model: ConfigDict, num_classes: int) -> Class
     if model.posemb == "sincos2d" and (spec.width % 4 or spec.width < 8):
         raise UserError("model.posemb=sincos2d needs a model.width of 8, 12, 16 and so on.")
     rep_size = spec.width if model.rep_size is True else model.rep_size
+    tower = ImageTower(
+        spec,
+        model_keys.patch_size(model),
+        model.pool_type,
+        clip=model.pre_norm,
+        posemb=model.posemb,
+        registers=model.registers,
+        final_norm=model.final_norm,
+    )
     return Classifier(
-        tower=ImageTower(spec, model_keys.patch_size(model), model.pool_type, posemb=model.posemb),
+        tower=tower,
+        proj_dim=model.proj_dim,
         rep_size=checked("model.rep_size", rep_size, size(None, limits.WIDTH)) if rep_size else 0,
         num_classes=num_classes,
         head_zeroinit=model.head_zeroinit,

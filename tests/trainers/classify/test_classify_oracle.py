@@ -5,8 +5,9 @@ import huggingface_hub.constants  # noqa: F401
 import jax
 import numpy as np
 import pytest
-from classify_support import MODELS, exported, predictions, random_classifier
+from classify_support import MODELS, exported, predictions, random_classifier, started
 from PIL import Image
+from support import only_in_full
 from weights_support import write_images
 
 import jaxmem
@@ -46,16 +47,6 @@ def assert_equal_logits(ours, output):
     np.testing.assert_allclose(ours, output.logits, atol=2e-4)
 
 
-def started(source, paths, name, arguments=""):
-    """Returns what the fine-tuning config computes before its first step."""
-    config = load_config(f"configs/vit_finetune.py:model={source}{arguments}")
-    if name == "logits":
-        config.num_classes = describe(str(source), "classify")["num_classes"]
-    return predictions(
-        config, Step(config, jax.devices()[:1]).initializer.pretrained(), paths, name
-    )
-
-
 @pytest.mark.full
 def test_released_vit(tmp_path):
     source, paths = "google/vit-base-patch16-224", write_images(tmp_path)
@@ -69,11 +60,12 @@ def test_released_vit(tmp_path):
     assert_equal_logits(started(source, paths, "logits", ",keep_head"), out)
 
 
-def test_released_dinov2(tmp_path):
-    source, paths = "facebook/dinov2-small", write_images(tmp_path)
+@pytest.mark.parametrize("name", ["dinov2-small", only_in_full("dinov2-with-registers-small")])
+def test_released_dinov2(name, tmp_path):
+    source, paths = f"facebook/{name}", write_images(tmp_path)
     out = reference("AutoModel", source, paths)[1]
     assert_parallel(jaxmem.load(source).embed_images(paths), out.pooler_output)
-    both = np.hstack([out.pooler_output, out.last_hidden_state[:, 1:].mean(1)])
+    both = np.hstack([out.pooler_output, out.last_hidden_state[:, -256:].mean(1)])
     assert_parallel(started(source, paths, "image"), both)
 
 
@@ -85,15 +77,15 @@ def test_released_siglip(tmp_path):
     assert_parallel(started(source, paths, "image"), out.last_hidden_state.mean(1))
 
 
-def saved(name, folder):
+def saved(name, folder, **options):
     """Saves a small random model of this class of `transformers`, with a processor."""
     import torch
     import transformers
 
     cls = getattr(transformers, name)
-    tower = SIZES | dict(image_size=20)
+    tower = SIZES | dict(image_size=20) | options
     tower |= dict(mlp_ratio=3) if "Dinov2" in name else dict(intermediate_size=24)
-    if cls.config_class is transformers.SiglipConfig:
+    if cls.config_class in (transformers.SiglipConfig, transformers.CLIPConfig):
         tower = dict(vision_config=tower)
     torch.manual_seed(0)
     model = cls(cls.config_class(**tower))
@@ -104,21 +96,40 @@ def saved(name, folder):
     return str(folder)
 
 
-@pytest.mark.parametrize("form", ["ViT", "Dinov2", "Siglip"])
-def test_a_classifier_loads_with_its_head_at_another_resolution(form, tmp_path):
+@pytest.mark.parametrize(
+    ("form", "settings"),
+    [
+        ("ViT", dict(qkv_bias=False)),
+        ("Dinov2", {}),
+        ("Siglip", {}),
+        ("CLIP", {}),
+        ("Dinov2WithRegisters", dict(use_swiglu_ffn=True)),
+    ],
+)
+def test_a_classifier_loads_with_its_head_at_another_resolution(form, settings, tmp_path):
     name, paths = f"{form}ForImageClassification", write_images(tmp_path)
-    source = saved(name, tmp_path / "model")
-    options = {} if form == "Dinov2" else dict(interpolate_pos_encoding=True)
+    source = saved(name, tmp_path / "model", **settings)
+    options = {} if "Dinov2" in form else dict(interpolate_pos_encoding=True)
     out = reference(name, source, paths, 28, **options)[1]
     assert_equal_logits(started(source, paths, "logits", ",keep_head,res=28"), out)
 
 
-@pytest.mark.parametrize("name", ["ViTModel", "Dinov2Model", "SiglipVisionModel"])
+@pytest.mark.parametrize(
+    "name", ["ViTModel", "Dinov2Model", "SiglipVisionModel", "CLIPVisionModel"]
+)
 def test_a_model_without_a_head_embeds(name, tmp_path):
     source, paths = saved(name, tmp_path / "model"), write_images(tmp_path)
     out, model = reference(name, source, paths)[1], jaxmem.load(source)
     expected = out.last_hidden_state[:, 0] if name == "ViTModel" else out.pooler_output
     assert_parallel(model.embed_images(paths), expected)
+
+
+def test_clips_tower_embeds_with_its_projection_and_is_fine_tuned_without(tmp_path):
+    name, paths = "CLIPVisionModelWithProjection", write_images(tmp_path)
+    source = saved(name, tmp_path / "model", projection_dim=6)
+    _, out = reference(name, source, paths)
+    assert_parallel(jaxmem.load(source).embed_images(paths), out.image_embeds)
+    assert_parallel(started(source, paths, "image"), out.last_hidden_state[:, 1:].mean(1))
 
 
 def test_vits_pooler_is_the_layer_of_rep_size(tmp_path):
@@ -141,12 +152,13 @@ def test_transformers_loads_an_export(name, tmp_path):
 
 
 @pytest.mark.parametrize("new", [(2, 3), (5, 7), (16, 11)])
-def test_bicubic_positions_are_pytorchs(new):
+@pytest.mark.parametrize("antialias", [False, True])
+def test_bicubic_positions_are_pytorchs(new, antialias):
     import torch
 
     x = np.random.default_rng(0).normal(size=(1, 5, 7, 3)).astype(np.float32)
     expected = torch.nn.functional.interpolate(
-        torch.tensor(x).permute(0, 3, 1, 2), new, mode="bicubic"
+        torch.tensor(x).permute(0, 3, 1, 2), new, mode="bicubic", antialias=antialias
     )
-    ours = resize_grid(x.reshape(1, 35, 3), (5, 7), new, bicubic=True)
+    ours = resize_grid(x.reshape(1, 35, 3), (5, 7), new, bicubic=True, antialias=antialias)
     np.testing.assert_allclose(ours, expected.flatten(2).transpose(1, 2), atol=1e-5)

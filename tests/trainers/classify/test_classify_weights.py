@@ -6,9 +6,17 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from classify_support import CLASSES, MODELS, RESIZE, exported, predictions, random_classifier
+from classify_support import (
+    CLASSES,
+    MODELS,
+    RESIZE,
+    TIMM_MODELS,
+    exported,
+    predictions,
+    random_classifier,
+)
 from PIL import Image
-from support import read_metrics
+from support import only_in_full, read_metrics
 from weights_support import write_images
 
 import jaxmem
@@ -22,6 +30,7 @@ from jaxmem.weights import describe, read_run
 from jaxmem.weights.exporting import export
 
 FINETUNE = "configs/vit_finetune.py"
+TIMM_VIT = "vit_tiny_patch16_224"
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +44,19 @@ def pretrained(spec, overrides=None):
     return Step(load_config(spec, overrides), jax.devices()[:1]).initializer.pretrained().params
 
 
-@pytest.mark.parametrize("name", ["vit", "dinov2_token", "siglip"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "vit",
+        "siglip",
+        "registers",
+        "map",
+        *map(only_in_full, ("dinov2_token", "swiglu", "clip", "pre_norm", "oblong", "gated")),
+    ],
+)
 def test_an_export_loads_back_with_its_head_and_classes(name, tmp_path):
-    (config, variables), paths = random_classifier(MODELS[name]), write_images(tmp_path)
+    config, variables = random_classifier((MODELS | TIMM_MODELS)[name])
+    paths = write_images(tmp_path)
     model = jaxmem.load(exported(config, variables, tmp_path))
     assert tuple(model.config.class_names) == CLASSES
     logits = predictions(model.config, model.variables, paths)
@@ -48,10 +67,10 @@ def test_an_export_loads_back_with_its_head_and_classes(name, tmp_path):
     ("overrides", "cause"),
     [
         ({"model.rep_size": True}, "model.rep_size"),
-        ({"model.pool_type": "map"}, "model.pool_type=map"),
+        ({"model.pool_type": "map", "model.epsilon": 1e-3}, "model.pool_type=map"),
         ({"model.pool_type": "0"}, "model.pool_type=0"),
-        ({"model.layer_scale": 1.0}, "model.layer_scale beside model.pool_type=gap"),
-        ({"input.pp": RESIZE.format((8, 12))}, "not square"),
+        ({"model.proj_dim": 4}, "model.proj_dim"),
+        ({"model.pool_type": "tok_gap", "input.pp": RESIZE.format((8, 12))}, "not square"),
         ({"model.pool_type": "tok_gap", "model.mlp_dim": 12}, "no multiple of the width"),
     ],
 )
@@ -64,9 +83,11 @@ def test_what_transformers_lacks_is_refused(overrides, cause, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        (dict(model_type="dinov2", use_swiglu_ffn=True), "SwiGLU"),
-        (dict(model_type="dinov2_with_registers"), "register tokens"),
-        (dict(model_type="vit", qkv_bias=False), "without biases"),
+        (dict(architecture="resnet50"), "timm's resnet50.*plain ViTs"),
+        (dict(architecture="deit_base_distilled_patch16_224"), "deit_base_distilled"),
+        (dict(architecture=TIMM_VIT, model_args=dict(qk_norm=True)), "qk_norm=True"),
+        (dict(architecture=TIMM_VIT, model_args=dict(attn_layer="diff")), "attn_layer='diff'"),
+        (dict(architecture=TIMM_VIT, global_pool="max"), "global_pool='max'"),
         (dict(model_type="vit", hidden_act="relu"), "hidden_act"),
         (dict(model_type="resnet"), "type 'resnet'"),
     ],
@@ -77,6 +98,14 @@ def test_other_architectures_are_refused(settings, cause, tmp_path):
         load_config(f"{FINETUNE}:model={tmp_path}")
     with pytest.raises(UserError, match=cause):
         pretrained("configs/vit_digits.py", {"model_init": str(tmp_path)})
+
+
+@pytest.mark.parametrize(("key", "value"), [("interpolation", "lanczos"), ("crop_pct", 1.15)])
+def test_preprocessing_that_only_timm_has_is_refused(key, value, tmp_path):
+    settings = dict(architecture=TIMM_VIT, pretrained_cfg={key: value})
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(UserError, match=f"{key}='?{value}"):
+        describe(str(tmp_path))
 
 
 def test_the_head_is_new_unless_it_is_kept_and_then_follows_the_names(dinov2):
