@@ -28,7 +28,7 @@ def load(config: ConfigDict, model: ConfigDict, variables: Variables, source: ob
         raise UserError(f"model_init of a classifier is one name, not {source!r}.")
     place, subtree = split_source(npz.SHORT_NAMES.get(source, source))
     read = functools.partial(released.read, model)
-    arrays, recorded = read_pretrained(place, read, timm=read)
+    arrays, recorded = read_pretrained(place, read, timm=read, open_clip=read)
     saved = recorded.get("model", {})
     class_names = list(recorded.get("class_names") or ())
     if not subtree and "img/embedding/kernel" in arrays:

@@ -8,11 +8,12 @@ from ml_collections import ConfigDict
 
 from jaxmem.weights import Repo, names
 
-from . import hf, timm_folder
+from . import hf, open_clip_tower, timm_folder
 
-_READERS = {"transformers": hf, "timm": timm_folder}
+_READERS = {"transformers": hf, "timm": timm_folder, "open_clip": open_clip_tower}
 _WRAPPER = "timm_wrapper"  # The `model_type` of a timm model that `transformers` has saved.
-KNOWN = (*hf.TYPES, "SiglipForImageClassification", "CLIPForImageClassification", "timm", _WRAPPER)
+_CLASSES = ("SiglipForImageClassification", "CLIPForImageClassification")
+KNOWN = (*hf.TYPES, *_CLASSES, _WRAPPER, "timm", "open_clip")
 """The layouts, model types and classes that `describe` takes."""
 
 

@@ -8,16 +8,18 @@ import numpy as np
 import pytest
 from classify_support import (
     CLASSES,
+    EVEN_CROP,
     MODELS,
     RESIZE,
     TIMM_MODELS,
     exported,
     predictions,
     random_classifier,
+    started,
 )
 from PIL import Image
-from support import only_in_full, read_metrics
-from weights_support import write_images
+from support import only_in_full, random_variables, read_metrics, tiny_config
+from weights_support import save_run, write_clip_tokenizer, write_images
 
 import jaxmem
 from jaxmem import trees
@@ -106,6 +108,28 @@ def test_preprocessing_that_only_timm_has_is_refused(key, value, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(settings))
     with pytest.raises(UserError, match=f"{key}='?{value}"):
         describe(str(tmp_path))
+
+
+@pytest.mark.parametrize("form", ["clip", only_in_full("siglip")])
+def test_the_image_tower_of_open_clip_is_taken_without_its_projection(form, tmp_path):
+    write_clip_tokenizer(tmp_path)
+    model = dict(
+        form=form,
+        image=dict(res=12, patch_size=4, pool_type="tok"),
+        text=dict(max_len=8, vocab_size=600),
+    )
+    pp = f"{EVEN_CROP.replace('15', '12')}|tokenize(8,{str(tmp_path)!r})"
+    config = tiny_config({"model": model, "input.pp": pp, "evals": {}})
+    variables = random_variables(Step(config, jax.devices()[:1]))
+    folder, paths = str(tmp_path / "out"), write_images(tmp_path)
+    export(save_run(tmp_path / "run", config, variables), "open_clip", folder)
+    assert describe(folder)["trainer"] == "contrastive"
+    features = started(folder, paths, "image")
+    head = variables.params["img"].get("head")
+    if head:
+        features = features @ head["kernel"] + head.get("bias", 0)
+    features = features / np.linalg.norm(features, axis=1, keepdims=True)
+    np.testing.assert_allclose(features, jaxmem.load(folder).embed_images(paths), atol=1e-5)
 
 
 def test_the_head_is_new_unless_it_is_kept_and_then_follows_the_names(dinov2):
