@@ -26,6 +26,8 @@ _SIGLIPS = {  # The sizes for which timm has a name, with their resolutions.
     "vit_so400m_patch16": (256, 384, 512),
     "vit_giantopt_patch16": (256, 384),
 }
+_TIMM_BASES = {1e-6: "vit_base_patch16_224", 1e-5: "vit_base_patch16_clip_224"}
+"""By epsilon, which is all that the arguments in timm's config.json cannot set."""
 _TEXT_POOLS = {"eot": "argmax", "first": "first", "last": "last"}
 _TIMM_POOLS = {"tok": "token", "gap": "avg", "map": "map"}
 
@@ -84,7 +86,7 @@ def config_of(
             "quick_gelu in both towers or in neither": is_image_quick == quick_gelu,
         }
     else:
-        needs["the epsilon 1e-6 in the image tower"] = image.spec.epsilon == 1e-6
+        needs["the epsilon 1e-6 or 1e-5 in the image tower"] = image.spec.epsilon in _TIMM_BASES
     lacking = [need for need, met in needs.items() if not met]
     if lacking:
         raise UserError(f"open_clip needs {', and '.join(lacking)}. Use --format npz.")
@@ -161,10 +163,11 @@ def _timm_vision(image: ImageTower, res: tuple[int, int]) -> tuple[dict[str, Any
         class_token=image.pool_type == "tok",
         reg_tokens=image.registers,
         no_embed_class=image.pool_type == "tok" or image.registers > 0,
+        pre_norm=False,
         final_norm=image.final_norm != "none",
         fc_norm=image.final_norm == "after_pool",
     )
-    base = "vit_base_patch16_224"
+    base = _TIMM_BASES[spec.epsilon]
     name = _siglip_name(timm.tower_keys(base, args, "The run's image tower"))
     vision = dict(timm_model_name=name or _OWN_TRUNK, timm_pool=pool, timm_proj="none")
     if image.out_dim:

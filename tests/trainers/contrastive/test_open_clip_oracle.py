@@ -1,16 +1,18 @@
 """open_clip's layout against open_clip itself, from raw files and raw text, in both directions."""
 
+import itertools
 import json
 
 import numpy as np
 import open_clip_env
 import pytest
 from PIL import Image
+from sklearn.datasets import load_sample_images
 from weights_support import TEXTS, random_run, save_run, write_images
 
 import jaxmem
 from jaxmem.config import load_config
-from jaxmem.weights import write_tokenizer
+from jaxmem.weights import Repo, write_tokenizer
 from jaxmem.weights.exporting import export
 
 pytestmark = [pytest.mark.oracle, pytest.mark.full]
@@ -188,3 +190,26 @@ def test_transformers_loads_a_run_that_began_in_open_clip(root, images, name, tm
     np.testing.assert_array_equal(inputs["input_ids"], theirs["ids"][:-1])
     np.testing.assert_allclose(outputs.text_embeds.detach(), theirs["text"][:-1], atol=2e-5)
     np.testing.assert_allclose(outputs.image_embeds.detach(), theirs["image"][-1:], atol=2e-5)
+
+
+def test_released_siglip_in_both_directions(images, tmp_path):
+    photos = [*images[:2], *load_sample_images().filenames]
+    sources = {"timm": "hf-hub:timm/ViT-B-16-SigLIP", "google": "google/siglip-base-patch16-224"}
+    for file in ("open_clip_model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        Repo(sources["timm"]).file(file)
+    cached = Repo(sources["timm"]).file("open_clip_config.json").parent
+    models = [dict(name=f"local-dir:{cached}", out=str(tmp_path / "released"))]
+    for name, source in sources.items():
+        out = str(tmp_path / name)
+        export(finetuned(source, tmp_path / f"{name}.run"), "open_clip", out)
+        models.append(dict(name=f"local-dir:{out}", out=out))
+    ask_open_clip(tmp_path, photos, models)
+
+    # transformers' SigLIP mends no text, so only clean ones are alike there.
+    for name, results, count in [("timm", ["released", "timm"], None), ("google", ["google"], 4)]:
+        model = jaxmem.load(sources[name])
+        ours = dict(image=model.embed_images(photos), text=model.embed_texts(CAPTIONS[:count]))
+        for result, (tower, z) in itertools.product(results, ours.items()):
+            cosines = (z * np.load(tmp_path / f"{result}.npz")[tower][: len(z)]).sum(axis=1)
+            print(result, tower, cosines.min())
+            assert cosines.min() > 0.9999
