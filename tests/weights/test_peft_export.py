@@ -220,3 +220,9 @@ def test_peft_gives_a_classifiers_logits(models, name, tmp_path):  # noqa: F811
     with torch.no_grad():
         wanted = auto.from_pretrained(tmp_path / "whole")(pixel_values=pixels).logits
         np.testing.assert_allclose(model(pixel_values=pixels).logits, wanted, atol=1e-4)
+
+    images = write_images(tmp_path)
+    ours, back = jaxmem.load(run), jaxmem.load(out)
+    assert_same_directions(back.embed_images(images), ours.embed_images(images))
+    heads = (x.variables.params["head"]["kernel"] for x in (ours, back))
+    np.testing.assert_array_equal(*heads)

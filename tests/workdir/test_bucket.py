@@ -125,3 +125,32 @@ def test_two_hosts_keep_the_best_average(bucket, tmp_path):
     assert read_metrics(folder)[best - 1]["val/loss"] == pytest.approx(alone.best[2], rel=1e-5)
     argv = "--format=npz", f"--out={tmp_path / 'x.npz'}", "--step=best", "--ema"
     assert f"the average at step {best} " in run(*argv, command="export")
+
+
+@pytest.mark.full
+def test_frozen_weights_outlast_a_kill_and_serve_two_hosts(bucket, tmp_path):
+    keys = {"lora.rank": 2, "ckpt_steps": 2, "memory.sharding": "fsdp"}
+    argv = f"--config={TOY}", *flags(keys)
+    with Process(*argv, "--fake_devices=2", WORKDIR) as process:
+
+        def kill_before_they_are_whole(method, name):
+            if method == "POST" and "/frozen-" in name and name.endswith("commit_success.txt"):
+                process.kill()
+                return 503
+
+        bucket.before = kill_before_they_are_whole
+        process.ends_with(-9)
+    bucket.before = lambda *_: None
+    (unfinished,) = saved(download(bucket, tmp_path / "killed"))
+
+    listings = []
+    for steps in 4, 6:
+        with two_hosts(*argv, f"--config.total_steps={steps}", WORKDIR) as pair:
+            for process in pair:
+                assert "saved again" not in process.ends_with(0)
+        folder = download(bucket, tmp_path / str(steps))
+        listings.append(saved(folder))
+    frozen = listings[0][-1]
+    assert frozen != unfinished
+    assert listings == [["2", "4", frozen], ["4", "6", frozen]]
+    assert weights(folder) == weights(tmp_path / "4" / "run")
