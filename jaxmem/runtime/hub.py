@@ -167,7 +167,7 @@ class Repo:
         if not self._modules:
             return
         outer, inner = sentence_models.SETTINGS_FILES
-        settings = {}
+        settings: dict[str, Any] = {}
         for path in filter(None, (self._at_top(outer), self.find_optional(inner))):
             settings |= _read_object(path)
         sentence_models.check(self._modules, settings, self.source)
@@ -271,7 +271,7 @@ class Repo:
             )
         if not path.name.endswith(_INDEX):
             return tensor_files.read(path)
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for shard in sorted(set(self.json(path.name).get("weight_map", {}).values())):
             arrays |= tensor_files.read(self.file(shard))
         return arrays

@@ -148,10 +148,10 @@ def host_variables(shapes: Variables, read: Callable[[], Variables]) -> Variable
     Only this function holds the arrays, so each is freed as soon as it has been converted.
     """
     wanted, structure = jax.tree.flatten(shapes)
-    arrays = structure.flatten_up_to(read())
+    arrays = jax.tree.leaves(jax.tree.map(lambda _, x: x, shapes, read()))
     for i in sorted(range(len(wanted)), key=lambda i: -wanted[i].size):
         arrays[i] = None if arrays[i] is wanted[i] else mapped.loaded(arrays[i], wanted[i].dtype)
-    return structure.unflatten(arrays)
+    return jax.tree.unflatten(structure, arrays)
 
 
 def _in_host_memory(shape: Any) -> jax.ShapeDtypeStruct:
