@@ -185,4 +185,12 @@ def _siglip_name(tower: Mapping[str, Any]) -> str | None:
             named = timm.tower_keys(name, {}, name)
             if named == tower:
                 return name
+            # For these released weights the cosine is 0.99998, and the export can be moved.
+            if size == "vit_base_patch16" and named | dict(activation="gelu_tanh") == tower:
+                _log.warning(
+                    "timm's %s has the exact GELU, where the run had its approximation by tanh. "
+                    "So images' embeddings differ slightly, as in open_clip's own SigLIP.",
+                    name,
+                )
+                return name
     return None

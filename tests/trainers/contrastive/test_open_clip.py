@@ -14,8 +14,9 @@ from weights_support import make_step
 from jaxmem.config import plain
 from jaxmem.data import parse_pp
 from jaxmem.errors import UserError
+from jaxmem.models import ImageTower, TextTower, Transformer
 from jaxmem.runtime import open_clip_files, plugins
-from jaxmem.weights import describe
+from jaxmem.weights import describe, open_clip
 
 CLIP = {"model.form": "clip", "loss.kind": "softmax", "model.out_dim": 12}
 
@@ -115,6 +116,14 @@ def test_a_recorded_activation_must_be_the_models(clip):
 def test_what_is_not_built_is_refused_by_name(tmp_path, parts, message):
     with pytest.raises(UserError, match=message):
         describe(folder_with(tmp_path, **parts))
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+def test_a_siglip_of_the_released_size_is_exported_under_timms_name(activation):
+    spec = Transformer(768, 12, 3072, 12, activation)
+    towers = ImageTower(spec, (16, 16)), TextTower(spec, 32_000, out_dim=768)
+    config = open_clip.config_of(*towers, (256, 256), 64, logit_bias=True)
+    assert config.model_cfg["vision_cfg"]["timm_model_name"] == "vit_base_patch16_siglip_256"
 
 
 def test_an_export_names_what_open_clip_lacks(tmp_path):

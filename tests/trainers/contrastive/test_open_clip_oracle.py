@@ -211,5 +211,4 @@ def test_released_siglip_in_both_directions(images, tmp_path):
         ours = dict(image=model.embed_images(photos), text=model.embed_texts(CAPTIONS[:count]))
         for result, (tower, z) in itertools.product(results, ours.items()):
             cosines = (z * np.load(tmp_path / f"{result}.npz")[tower][: len(z)]).sum(axis=1)
-            print(result, tower, cosines.min())
             assert cosines.min() > 0.9999
