@@ -124,8 +124,8 @@ class Repo:
         return found or ["transformers"]  # Its readers say what the file lacks.
 
     def expect(self, *readable: str) -> None:
-        """Settles `layout` on one of `readable`, or refuses the model by the name of its own."""
-        known = [name for name in self.layouts if name in readable]
+        """Settles `layout` on the first of `readable` that is here, or refuses it by name."""
+        known = [name for name in readable if name in self.layouts]
         if not known:
             raise UserError(
                 f"{self} has the layout of {self.layout}, which is not read here. Give a model as "

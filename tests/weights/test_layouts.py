@@ -54,7 +54,7 @@ def test_a_layout_goes_to_its_reader_or_is_refused_by_name(files, layout, tmp_pa
 def test_of_two_layouts_in_one_folder_each_reader_gets_its_own_weights(tmp_path):
     weights = {"model.safetensors": {"a": ONE}, "open_clip_model.safetensors": {"b": ONE}}
     source = folder_of(tmp_path, TIMM | OPEN_CLIP | weights)
-    assert read_pretrained(source, None, timm=Repo.tensors).keys() == {"a"}
+    assert read_pretrained(source, None, timm=Repo.tensors, open_clip=None).keys() == {"a"}
     assert read_pretrained(source, None, open_clip=Repo.tensors).keys() == {"b"}
 
 
