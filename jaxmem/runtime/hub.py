@@ -120,7 +120,7 @@ class Repo:
         # Beside open_clip's files, it may describe only a tower, or a model with code of its own.
         is_plain = found == ["transformers"] and "auto_map" not in config
         if not is_plain and self.find_optional(LAYOUTS["open_clip"].config):
-            return ["open_clip", *found]
+            return ["open_clip", *(name for name in found if name != "transformers")]
         return found or ["transformers"]  # Its readers say what the file lacks.
 
     def expect(self, *readable: str) -> None:
