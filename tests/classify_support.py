@@ -34,6 +34,7 @@ TIMM_MODELS = {
     "pre_norm": {"model": dict(pool_type="tok", pre_norm=True, epsilon=1e-5, posemb="sincos2d")},
     "oblong": {"model.final_norm": "after_pool", "input.pp": RESIZE.format((8, 12))},
     "gated": {"model": dict(activation="swiglu", final_norm="none"), "loss": "sigmoid_xent"},
+    "cropped": {"model.pool_type": "tok", "input.pp": EVEN_CROP},
     "scaled": {"model": dict(layer_scale=0.1, activation="quick_gelu")},
 }
 """The same for those that need timm."""

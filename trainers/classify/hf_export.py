@@ -46,6 +46,8 @@ def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
 
     form = _form(model)
     obstacles = _obstacles(form, keys)
+    if timm_export.EVEN in pp and timm_export.can_write(model):
+        obstacles.append("a processor that rounds a crop's margin as timm does")
     if obstacles:
         lack = f"No classifier of transformers has {', or '.join(obstacles)}"
         if not timm_export.can_write(model):

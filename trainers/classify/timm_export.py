@@ -1,5 +1,6 @@
 """Writes a classifier in timm's layout, which `transformers` also loads if timm is installed."""
 
+import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from jaxmem import model_keys
 from jaxmem.errors import UserError
 from jaxmem.weights import image_processor, names, timm, write_json, write_tensors
 
+EVEN = "'even'"
+"""Marks the `central_crop` in an `inference_pp` that rounds its margin as timm does."""
 _POOLS = {"tok": "token", "gap": "avg", "map": "map"}
 _METHODS = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
 
@@ -77,7 +80,12 @@ def _model_args(model: ConfigDict) -> dict[str, Any]:
 
 def _pretrained_cfg(pp: str, res: tuple[int, int]) -> dict[str, Any]:
     """Returns the settings from which timm builds the transform that `pp` is."""
-    processor = image_processor(pp, res)
+    processor = image_processor(pp.replace(EVEN, "'down'"), res)  # It would warn of that.
+    if processor["do_center_crop"] and EVEN not in pp:
+        logging.getLogger("jaxmem").warning(
+            "timm rounds a crop's margin to an even number, so it crops some images one pixel "
+            "further on. To train alike, give central_crop the argument rounding='even'."
+        )
     size = processor["size"]
     keeps_shape = "shortest_edge" in size
     scaled = [size["shortest_edge" if keeps_shape else side] for side in ("height", "width")]

@@ -7,7 +7,7 @@ from typing import Any
 from jaxmem.errors import UserError
 from jaxmem.weights import Repo, names, timm
 
-_PREPROCESSING = dict(  # What timm takes where `pretrained_cfg` is silent.
+_PREPROCESSING: dict[str, Any] = dict(  # What timm takes where `pretrained_cfg` is silent.
     input_size=(3, 224, 224),
     interpolation="bicubic",
     crop_pct=0.875,

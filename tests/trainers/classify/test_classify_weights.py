@@ -52,8 +52,10 @@ def pretrained(spec, overrides=None):
         "vit",
         "siglip",
         "registers",
-        "map",
-        *map(only_in_full, ("dinov2_token", "swiglu", "clip", "pre_norm", "oblong", "gated")),
+        "cropped",
+        *map(
+            only_in_full, ("dinov2_token", "swiglu", "clip", "map", "pre_norm", "oblong", "gated")
+        ),
     ],
 )
 def test_an_export_loads_back_with_its_head_and_classes(name, tmp_path):
