@@ -42,7 +42,13 @@ def read(model: ConfigDict | None, repo: Repo) -> tuple[names.Arrays, dict[str, 
         recorded = {}
     tensors = repo.tensors()
     found = found._replace(has_logit_bias="logit_bias" in tensors)  # `--siglip` may have added it.
-    return open_clip.read(found, tensors), recorded
+    arrays = open_clip.read(found, tensors)
+    if arrays.keys().isdisjoint({"img/embedding/kernel", "txt/Embed_0/embedding"}):
+        raise UserError(
+            f"{repo} has the layout of open_clip, but neither of the towers that its config "
+            "describes. Save the whole model's state_dict there."
+        )
+    return arrays, recorded
 
 
 def _assumed(model: ConfigDict, repo: Repo, missing: UserError) -> open_clip.Architecture:

@@ -43,7 +43,7 @@ _VISION = _BLOCKS | dict(
     timm_drop=0.0,
     timm_drop_path=None,
 )
-TEXT = _BLOCKS | dict(
+TEXT: dict[str, Any] = _BLOCKS | dict(
     width=512,
     heads=8,
     context_length=77,

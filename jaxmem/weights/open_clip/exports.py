@@ -169,7 +169,9 @@ def _timm_vision(image: ImageTower, res: tuple[int, int]) -> tuple[dict[str, Any
     )
     base = _TIMM_BASES[spec.epsilon]
     name = _siglip_name(timm.tower_keys(base, args, "The run's image tower"))
-    vision = dict(timm_model_name=name or _OWN_TRUNK, timm_pool=pool, timm_proj="none")
+    vision: dict[str, Any] = dict(
+        timm_model_name=name or _OWN_TRUNK, timm_pool=pool, timm_proj="none"
+    )
     if image.out_dim:
         vision |= dict(timm_proj="linear", timm_proj_bias=True)
     if name:

@@ -16,7 +16,7 @@ from jaxmem.data import parse_pp
 from jaxmem.errors import UserError
 from jaxmem.models import ImageTower, TextTower, Transformer
 from jaxmem.runtime import open_clip_files, plugins
-from jaxmem.weights import describe, open_clip
+from jaxmem.weights import describe, open_clip, write_tensors
 
 CLIP = {"model.form": "clip", "loss.kind": "softmax", "model.out_dim": 12}
 
@@ -85,6 +85,13 @@ def test_a_checkpoint_takes_the_flags_of_its_run(checkpoint, tmp_path, monkeypat
     (tmp_path / "params.txt").write_text(params + "some_tag\n")
     with pytest.raises(UserError, match="preprocessing of the tag some_tag"):
         describe(checkpoint)
+
+
+def test_a_folder_without_its_towers_is_named_as_open_clips(clip, tmp_path):
+    _, step, shapes, _ = clip
+    write_tensors(tmp_path / "open_clip_model.safetensors", {"logit_scale": np.ones(1)})
+    with pytest.raises(UserError, match="layout of open_clip, but neither of the towers"):
+        step.trainer.load_pretrained(shapes, folder_with(tmp_path))
 
 
 def test_a_recorded_activation_must_be_the_models(clip):
