@@ -53,7 +53,7 @@ def _open_split(pattern: str, data: Request) -> list[Source]:
     """Opens those files of a pattern that belong to `data.split`."""
     hub_id = _hub_id(pattern)
     if hub_id:
-        matches = [patterns.Match.literal(hub.dataset_folder(hub_id))]
+        matches = [patterns.Match.literal(_download(hub_id, data))]
     else:
         matches = patterns.expand(pattern)
     paths = [match.path for match in matches]
@@ -93,6 +93,15 @@ def _hub_id(pattern: str) -> str:
     address = re.fullmatch(r"hf://datasets/(?P<id>[^/]+/[^/]+)/?", pattern)
     name = address["id"] if address else pattern
     return name if hub.is_id(name) else ""
+
+
+def _download(hub_id: str, data: Request) -> str:
+    """Returns a data set's folder. Of one in CLIP_benchmark's layout, only one split is fetched."""
+    folder = hub.dataset_folder(hub_id, descriptions.PATTERNS)
+    split = "test" if data.prefers_test else data.split
+    is_apart = descriptions.is_split_folder(f"{folder}/{split}")
+    hub.dataset_folder(f"{hub_id}/{split}" if is_apart else hub_id)
+    return folder
 
 
 def _open_all(paths: list[str], other_splits: list[str], data: Request) -> list[Source]:

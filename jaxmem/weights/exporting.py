@@ -15,6 +15,7 @@ from jaxmem.runtime import plugins
 from jaxmem.step import lora
 from jaxmem.trainer import Variables
 from jaxmem.weights import drafts, npz, peft_export, publishing, saved
+from jaxmem.weights.open_clip.exports import point_at
 from jaxmem.workdir.anchoring import anchored
 from jaxmem.workdir.checkpoint import FROZEN, chosen_step, read_variables
 from jaxmem.workdir.runs import absolute, in_bucket, locate, read_config, start_folders
@@ -55,6 +56,8 @@ def export(
                 values = anchored(plain(config), start_folders(workdir, step))
                 logged = _logged_near(workdir, step)
                 _write_folder(form, ConfigDict(values).lock(), variables, logged, draft)
+            if form == "open_clip":
+                point_at(draft, str(target))
             with drafts.uninterrupted():
                 publishing.publish(draft, target)
     except (OSError, ImportError) as error:

@@ -13,8 +13,10 @@ _RIVALS = {
     "model.safetensors.index.json": ["adapter_config.json", "model.safetensors"],
     "diffusion_pytorch_model.safetensors": ["diffusion_pytorch_model.safetensors.index.json"],
     "adapter_config.json": ["config.json"],
+    "open_clip_config.json": ["adapter_config.json", "config.json"],
     "model_index.json": ["config.json"],
     "preprocessor_config.json": ["processor_config.json"],
+    "config.json": ["modules.json", "open_clip_config.json"],
 }
 """For a file of an export, those of an earlier model that would be read instead, or on top."""
 _TOKENIZER_RIVALS = ["added_tokens.json", "special_tokens_map.json", "tokenizer.json"]

@@ -134,3 +134,9 @@ def test_what_changes_a_sentence_embedding_is_refused(exported, later, settings,
     write_json(tmp_path / "config_sentence_transformers.json", settings)
     with pytest.raises(UserError, match=f"sentence-transformers with .*{named}"):
         jaxmem.load(source)
+
+
+def test_an_export_is_not_hidden_by_an_earlier_sentence_model(exported, tmp_path):
+    source = sentence_model(exported, tmp_path, "0_CLIPModel")
+    export(str(exported[0].with_name("run")), "hf", source)
+    assert Repo(source).file("model.safetensors").parent == tmp_path

@@ -17,6 +17,7 @@ SHARD_COUNT = "nshards.txt"
 _CLASS_NAMES = "classnames.txt"
 _TEMPLATES = "zeroshot_classification_templates.txt"
 _KIND = "dataset_type.txt"
+PATTERNS = tuple(f"*{name}" for name in (SHARD_COUNT, _CLASS_NAMES, _TEMPLATES, _KIND))
 
 
 class Description(NamedTuple):

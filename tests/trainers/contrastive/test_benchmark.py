@@ -2,6 +2,7 @@
 
 import io
 
+import huggingface_hub
 import mock_buckets
 import numpy as np
 import pytest
@@ -11,7 +12,6 @@ from test_protocols import CAPTIONS, FILES, PIXELS, embed_images, embed_texts, e
 
 from jaxmem.data import open_for_training, open_source, splits
 from jaxmem.errors import UserError
-from jaxmem.runtime import hub
 
 NAMES = ["kite", "set {c} {}", "crème", "seal", "bass", "Oak"]
 TEMPLATES = ["a {c}.", "{c}, or {c}"]
@@ -65,10 +65,16 @@ def test_a_run_on_the_test_shards_cannot_score_them_as_its_test_split():
     assert not splits.leak(dict(path="toy/train/*.tar"), dict(path="toy/test/*.tar", split="test"))
 
 
-def test_a_data_set_on_the_hub(tmp_path, monkeypatch):
-    write(tmp_path, WITH_TRAIN)
-    monkeypatch.setattr(hub, "dataset_folder", {"some-owner/wds_toy": str(tmp_path)}.get)
-    assert evaluate("zeroshot", dict(path="some-owner/wds_toy")) == {"_accuracy": 1}
+@pytest.mark.parametrize("path", ["some-owner/wds_toy", "some-owner/wds_toy/test"])
+def test_only_the_test_split_is_fetched_from_the_hub(tmp_path, monkeypatch, path):
+    def download(repo, allow_patterns, **_):
+        names = huggingface_hub.utils.filter_repo_objects(WITH_TRAIN, allow_patterns=allow_patterns)
+        write(tmp_path, {name: WITH_TRAIN[name] for name in names})
+        return str(tmp_path)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert evaluate("zeroshot", dict(path=path)) == {"_accuracy": 1}
+    assert not list(tmp_path.glob("train/*.tar"))
 
 
 @pytest.mark.slow
