@@ -66,3 +66,10 @@ def test_warmup_longer_than_the_run_is_clipped_with_a_warning(caplog):
 def test_mistakes_are_named(options, message):
     with pytest.raises(UserError, match=message):
         schedules.check(options, "schedule")
+
+
+def test_a_warmup_that_is_one_step_ahead_is_open_clips():
+    options = dict(decay_type="cosine", warmup_steps=4, warmup_offset=1)
+    multiplier = schedules.make(options, SCALE)
+    expected = [1 / 4, 2 / 4, 3 / 4, 1, *(1 + np.cos(np.pi * np.arange(96) / 96)) / 2]
+    np.testing.assert_allclose([multiplier(step) for step in range(100)], expected)
