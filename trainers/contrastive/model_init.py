@@ -15,7 +15,7 @@ from jaxmem.models import Compute, ImageTower, TextTower
 from jaxmem.trainer import Variables
 from jaxmem.weights import Repo, fit_positions, kind, names, read_pretrained, split_source
 
-from . import hf, open_clip_layout, two_towers
+from . import hf, open_clip_layout, text_length, two_towers
 
 _log = logging.getLogger(__name__)
 _PARTS = {"image": "img", "text": "txt", "t": "t", "b": "b", "img": "img", "txt": "txt"}
@@ -28,7 +28,9 @@ class _Saved(NamedTuple):
     model: ConfigDict | None  # Its `config.model`, if it records one.
 
 
-def load(model: ConfigDict, variables: Variables, init: object) -> Variables:
+def load(
+    model: ConfigDict, variables: Variables, init: object, schedule: object = None
+) -> Variables:
     """Replaces the shapes in `variables` by those arrays that `init` gives."""
     whole = isinstance(init, str)
     parts = dict.fromkeys(("image", "text", "t", "b"), init) if whole else init
@@ -51,6 +53,8 @@ def load(model: ConfigDict, variables: Variables, init: object) -> Variables:
             _log.warning("%s has a b, which the softmax loss does not use.", source)
         elif part in params:
             _fit_positions(arrays, model, saved.model)
+            if part == "txt":
+                _fit_length(arrays, model, saved.model, schedule)
             params |= names.fill({part: variables.params[part]}, arrays, spec)
             if saved.model and part in ("img", "txt"):
                 _check_conventions(part, model, saved.model, source)
@@ -125,20 +129,20 @@ def _select(
 
 
 def _fit_positions(arrays: names.Arrays, model: ConfigDict, saved: ConfigDict | None) -> None:
-    """Adapts the position embeddings in `arrays` to the model's resolution and text length."""
+    """Adapts the position embeddings in `arrays` to the model's resolution."""
     if "img/pos_embedding" in arrays:
         old = model_keys.grid(saved) if saved else None
         new = model_keys.grid(model)
         arrays["img/pos_embedding"] = fit_positions(arrays["img/pos_embedding"], old, new)
-    length = model.text.max_len
-    positions = arrays.get("txt/pos_embedding")
-    if positions is not None and positions.ndim == 3 and positions.shape[1] > length:
-        _log.info("Keeping %d of the text's %d position embeddings.", length, positions.shape[1])
-        last = length - 1
-        if _tower(model, "text").pool_type == "last":
-            # It keeps the position at which it was trained to pool.
-            last = max(last, saved.text.max_len - 1) if saved else -1
-        arrays["txt/pos_embedding"] = positions[:, [*range(length - 1), last]]
+
+
+def _fit_length(
+    arrays: names.Arrays, model: ConfigDict, saved: ConfigDict | None, schedule: object
+) -> None:
+    tower = _tower(model, "text")
+    frozen = text_length.is_frozen(schedule, arrays, tower.spec.depth)
+    trained = saved.text.max_len if saved else None
+    text_length.fit(arrays, model.text.max_len, trained, tower.pool_type == "last", frozen)
 
 
 def _tower(model: ConfigDict, name: str) -> ImageTower | TextTower:

@@ -142,7 +142,7 @@ def build(config: ConfigDict) -> Trainer:
         layered=STACKED,
         uses_run_stack=True,
         after_update=clamp_temperature if model.temperature_max else None,
-        load_pretrained=functools.partial(model_init.load, model),
+        load_pretrained=functools.partial(model_init.load, model, schedule=config.schedule),
         extend_example=functools.partial(duplicates.identify, stored_image) if ids else None,
         check_batch=check_batch,
         predict={"image": embed_image, "text": embed_text},
