@@ -16,9 +16,8 @@ from jaxmem.step import lora
 from jaxmem.trainer import Variables
 from jaxmem.weights import drafts, npz, peft_export, publishing, saved
 from jaxmem.weights.open_clip.exports import point_at
-from jaxmem.workdir.anchoring import anchored
 from jaxmem.workdir.checkpoint import FROZEN, chosen_step, read_variables
-from jaxmem.workdir.runs import absolute, in_bucket, locate, read_config, start_folders
+from jaxmem.workdir.runs import absolute, in_bucket, locate, located, read_config
 from jaxmem.workdir.storage_faults import names_in
 
 _HOOKS = {"hf": ["export_hf"], "open_clip": ["export_open_clip"], "peft": ["export_hf", "hf_links"]}
@@ -53,7 +52,7 @@ def export(
                 npz.write(draft, merged, saved.describe_run(plain(config)))
             else:
                 # The tokenizer and `model_init` are read again, wherever this command is run.
-                values = anchored(plain(config), start_folders(workdir, step))
+                values = located(plain(config), workdir, step)
                 logged = _logged_near(workdir, step)
                 _write_folder(form, ConfigDict(values).lock(), variables, logged, draft)
             if form == "open_clip":

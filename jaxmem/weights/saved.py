@@ -15,8 +15,7 @@ from jaxmem.runtime.layouts import LAYOUTS
 from jaxmem.step import lora
 from jaxmem.trainer import Variables
 from jaxmem.weights import names, npz, saved_pp
-from jaxmem.workdir.anchoring import anchored
-from jaxmem.workdir.runs import locate, read_config, start_folders, stored_config
+from jaxmem.workdir.runs import locate, located, read_config, stored_config
 
 
 def kind(source: str) -> Literal["npz", "workdir", "hf"]:
@@ -50,7 +49,7 @@ def run_config(source: str) -> dict[str, Any]:
 
         workdir = locate(source)
         step = max(saved_steps(workdir), default=None)
-        return anchored(plain(read_config(workdir, step=step)), start_folders(workdir, step))
+        return located(plain(read_config(workdir, step=step)), workdir, step)
     recorded = npz.description(source)
     if "trainer" in recorded:
         recorded["trainer"] = plugins.vetted(recorded["trainer"])

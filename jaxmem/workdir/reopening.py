@@ -38,7 +38,7 @@ def reopen(workdir: epath.Path, overrides: Mapping[str, Any], step: int = 0) -> 
     origin = runs.read_origin(workdir, step)
     stored = runs.stored_config(workdir, step)
     values = exact_values.restored(stored, exact_values.decoded(origin.values))
-    values = _from_here(values, runs.start_folders(workdir, step))
+    values = _from_here(values, runs.located(values, workdir, step))
 
     values["trainer"] = overrides.get("trainer") or _trusted_trainer(values["trainer"], workdir)
     for entry in _evaluator_files(values).values():
@@ -50,9 +50,8 @@ def reopen(workdir: epath.Path, overrides: Mapping[str, Any], step: int = 0) -> 
     return ConfigDict(values, type_safe=False)
 
 
-def _from_here(values: dict[str, Any], folders: list[Path]) -> dict[str, Any]:
+def _from_here(values: dict[str, Any], meant: dict[str, Any]) -> dict[str, Any]:
     """Returns the values with paths that mean here what they meant where the run started."""
-    meant = anchored(values, folders)
     shown = trees.flatten(exact_values.as_json(meant), ".")
     here = trees.flatten(exact_values.as_json(anchored(values, [Path.cwd()])), ".")
     if shown == here:

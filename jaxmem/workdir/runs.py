@@ -19,7 +19,7 @@ from jaxmem.config.load import override
 from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins, registry
-from jaxmem.workdir import exact_values, migrations
+from jaxmem.workdir import exact_values, migrations, tokenizer_copies
 from jaxmem.workdir.anchoring import anchored
 from jaxmem.workdir.exact_values import as_json
 from jaxmem.workdir.storage_faults import names_in, reported
@@ -40,6 +40,7 @@ class Origin:
         registered: The file of each op, source and evaluator that the user's code supplied.
         earlier_data: Each `input.data` that the run trained on under an earlier config.
         token: Tells this start of the run from any other.
+        tokenizers: For each tokenizer that the config names, where the workdir has a copy.
     """
 
     directory: str = ""
@@ -47,6 +48,7 @@ class Origin:
     registered: dict[str, str] = dataclasses.field(default_factory=dict)
     earlier_data: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     token: str = ""
+    tokenizers: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def absolute(path: str) -> epath.Path:
@@ -91,6 +93,7 @@ def write_config(
         registered={x: registry.by_users[x] for x in names_used(values, registry.by_users)},
         earlier_data=as_json(list(earlier_data)),
         token=secrets.token_hex(8),
+        tokenizers=tokenizer_copies.store(workdir, values),
     )
     write_atomically(workdir / ORIGIN, json.dumps(dataclasses.asdict(origin)) + "\n")
     write_atomically(workdir / CONFIG, json.dumps(as_json(values), indent=2) + "\n")
@@ -180,6 +183,12 @@ def start_folders(workdir: epath.Path, step: int | None = None) -> list[Path]:
     return [Path.cwd(), *above]
 
 
+def located(values: dict[str, Any], workdir: epath.Path, step: int | None = None) -> dict[str, Any]:
+    """Returns a run's plain config with paths that hold anywhere, and tokenizers that exist."""
+    values = anchored(values, start_folders(workdir, step))
+    return tokenizer_copies.with_copies(values, workdir, read_origin(workdir, step).tokenizers)
+
+
 def stored_data(workdir: epath.Path, step: int | None = None) -> dict[str, Any]:
     """Returns the run's `input.data`, with absolute paths."""
     data = stored_config(workdir, step)["input"]["data"]
@@ -209,7 +218,7 @@ def changes(
     given = as_json(config)
     old = trees.flatten(stored, ".")
     new = trees.flatten(given, ".")
-    old_places = trees.flatten(anchored(stored, start_folders(workdir, step)), ".")
+    old_places = trees.flatten(located(stored, workdir, step), ".")
     new_places = trees.flatten(anchored(given, [Path.cwd()]), ".")
     return [
         Change(key, old.get(key), new.get(key), old_places.get(key))
