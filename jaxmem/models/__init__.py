@@ -1,6 +1,7 @@
 """The layers and towers that methods share. They take plain arguments and know no config."""
 
 from jaxmem.models.attention import attend
+from jaxmem.models.bert import BertTower
 from jaxmem.models.layers import Keys, LayerNorm, dropout, fold, init_at_once, l2_normalize
 from jaxmem.models.remat import Compute, recomputed
 from jaxmem.models.stacks import Gather, run_layer, run_stack
@@ -10,6 +11,7 @@ from jaxmem.models.transformer import ACTIVATIONS, STACKED, Encoder, Inits, Tran
 __all__ = [
     "ACTIVATIONS",
     "STACKED",
+    "BertTower",
     "Compute",
     "Encoder",
     "Gather",

@@ -1,4 +1,4 @@
-"""Pre-norm transformer layers with big_vision's parameter names."""
+"""Transformer layers with big_vision's parameter names."""
 
 import dataclasses
 import functools
@@ -59,7 +59,7 @@ class Transformer:
 
     Unless `layer_scale` is 0, each branch ends in a learned factor for each channel, which starts
     at that value. `activation` is one of `ACTIVATIONS`, or "swiglu", for which the MLP's first
-    layer gives `mlp_dim` gates and then as many values.
+    layer gives `mlp_dim` gates and then as many values. With `post_norm`, the blocks are BERT's.
     """
 
     width: int
@@ -73,6 +73,7 @@ class Transformer:
     inits: Inits = dataclasses.field(default_factory=Inits)
     compute: Compute = dataclasses.field(default_factory=Compute)
     layer_scale: float = 0.0
+    post_norm: bool = False
 
     def norm(self, name: str) -> LayerNorm:
         return LayerNorm(self.epsilon, self.compute.dtype, name=name)
@@ -178,6 +179,21 @@ class Block(nn.Module):
         return y * self.param(f"layer_scale_{branch}", start, y.shape[-1:]).astype(y.dtype)
 
 
+class PostNormBlock(nn.Module):
+    """Self-attention, then an MLP, each added to its input and then normalised."""
+
+    spec: Transformer
+
+    @nn.compact
+    def __call__(self, x: Tokens, valid: Valid, *, keys: Keys) -> Tokens:
+        spec = self.spec
+        y = Attention(spec, name="MultiHeadDotProductAttention_0")(x, x, valid)
+        x = checkpoint_name(x + dropout(y, spec.dropout, fold(keys, 0)), KEPT)
+        x = spec.norm("LayerNorm_0")(x)
+        y = MlpBlock(spec)(x)
+        return spec.norm("LayerNorm_1")(x + dropout(y, spec.dropout, fold(keys, 1)))
+
+
 class Encoder(nn.Module):
     """A stack of blocks, and by default a final norm."""
 
@@ -194,10 +210,11 @@ class Encoder(nn.Module):
         gather: Gather = None,
     ) -> Tokens:
         spec = self.spec
+        block = PostNormBlock if spec.post_norm else Block
         x = run_stack(
             self,
             "encoderblock",
-            Block(spec, parent=None),
+            block(spec, parent=None),
             spec.depth,
             x.astype(spec.compute.dtype),
             valid,

@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 from jaxmem import model_keys
 from jaxmem.config import Number, checked, choice, limits, size
 from jaxmem.errors import UserError
-from jaxmem.models import ACTIVATIONS, Compute, ImageTower, TextTower, Transformer
+from jaxmem.models import ACTIVATIONS, BertTower, Compute, ImageTower, TextTower, Transformer
 
 _TOWER_KEYS = {
     "activation": choice("default", *ACTIVATIONS),
@@ -28,7 +28,7 @@ MODEL_KEYS = {
     },
     "text": {
         "variant": "B",
-        "form": choice("default", "siglip", "clip"),
+        "form": choice("default", "siglip", "clip", "bert"),
         "causal": False,  # CLIP's form always is.
         **model_keys.SIZE_KEYS,
         **_TOWER_KEYS,
@@ -41,6 +41,7 @@ MODEL_KEYS = {
     "temperature_max": Number(0.0),
     "bias_init": Number(-10.0, low=-1e6),
 }
+_EPSILON = model_keys.EPSILON | {"bert": 1e-12}
 
 
 def towers(model: ConfigDict, compute: Compute) -> tuple[ImageTower, TextTower]:
@@ -66,6 +67,8 @@ def towers(model: ConfigDict, compute: Compute) -> tuple[ImageTower, TextTower]:
         registers=model.image.registers,
         final_norm=model.image.final_norm,
     )
+    if _form(model, "text") == "bert":
+        return image_tower, _bert_tower(model.text, text, text_out)
     text_tower = TextTower(
         text,
         model.text.vocab_size,
@@ -75,6 +78,15 @@ def towers(model: ConfigDict, compute: Compute) -> tuple[ImageTower, TextTower]:
         posemb_std=model.text.posemb_std,
     )
     return image_tower, text_tower
+
+
+def _bert_tower(text: ConfigDict, spec: Transformer, out_dim: int | None) -> BertTower:
+    pool_type = _or_default(text.pool_type, "first")
+    if pool_type not in ("first", "mean"):
+        raise UserError(f"model.text.form=bert takes the pool_type first or mean, not {pool_type}.")
+    if text.layer_scale:
+        raise UserError("model.text.form=bert has no layer scale. Set model.text.layer_scale=0.")
+    return BertTower(spec, text.vocab_size, pool_type, out_dim, posemb_std=text.posemb_std)
 
 
 def _out_dims(
@@ -110,8 +122,8 @@ def _transformer(model: ConfigDict, name: str, compute: Compute) -> Transformer:
     clip = form == "clip"
     return Transformer(
         *model_keys.sizes(model, name),
-        activation=_or_default(tower.activation, "gelu" if clip else "gelu_tanh"),
-        epsilon=tower.epsilon or model_keys.EPSILON[form],
+        activation=_or_default(tower.activation, "gelu_tanh" if form == "siglip" else "gelu"),
+        epsilon=tower.epsilon or _EPSILON[form],
         causal=name == "text" and (clip or tower.causal),
         layer_scale=tower.layer_scale,
         dropout=tower.dropout,
