@@ -6,7 +6,7 @@ Arguments, as in siglip_finetune.py:model=google/siglip2-base-patch16-224,lock_i
   model       a Hugging Face id or folder (SigLIP, SigLIP 2 or CLIP, from transformers or
               open_clip), a checkpoint of open_clip's, a .npz or a workdir
   res         another image size than the model's
-  max_len     fewer tokens than the model's
+  max_len     another number of tokens than the model's; more interpolates its positions
   lock_image  trains the text tower only
 """
 
@@ -46,6 +46,7 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.total_epochs = 5
     config.ckpt_epochs = 1
     config.log_training_steps = 10
+    config.dtype = "auto"
     config.memory.remat = "full"
 
     # No weight decay: it would pull the weights towards zero, not towards the released ones.

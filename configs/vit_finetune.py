@@ -65,6 +65,7 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.total_epochs = 5
     config.ckpt_epochs = 1
     config.log_training_steps = 10
+    config.dtype = "auto"
     config.memory.remat = "full"
 
     # No weight decay: it would pull the weights towards zero, not towards the released ones.

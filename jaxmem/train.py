@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from jaxmem.loop import fitting, training
     from jaxmem.loop.memory import DoesNotFit
     from jaxmem.runtime import hosts
-    from jaxmem.workdir import claim, runs, storage_faults
+    from jaxmem.workdir import claim, resuming, runs, storage_faults
     from jaxmem.workdir.reopening import reopen
 
     storage_faults.silence_orbax()
@@ -58,6 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise UserError("Several processes need a --workdir that all of them see.")
     path = args.workdir or claim.fresh_name(args.config)
     if args.fit:
+        config = resuming.with_stored_dtype(path, config)
         config = fitting.fastest(config, len(local), args.overrides)
     try:
         summary = training.train(

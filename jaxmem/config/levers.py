@@ -12,6 +12,7 @@ from jaxmem.config import limits
 from jaxmem.config.keys import Choice, Lever, Number, Situation, choice
 from jaxmem.errors import UserError
 
+DTYPES = ("float32", "bfloat16", "float16", "auto")
 REMATS = ("none", "dots", "attention", "full")
 SHARDINGS = ("replicate", "optimizer", "fsdp")
 COLLECTIVES = ("ppermute", "psum", "all_gather")
@@ -145,9 +146,7 @@ ENGINE_LEVERS: dict[str, Any] = {
     "prefetch_to_device": Lever(Number(1), "batches that wait on the device"),
     "input": {"workers": Lever(Number(-1, -1, limits.DEPTH), "loading processes; -1 chooses")},
     "spmd": Lever(choice("shard_map", "pmap"), "how the step is mapped over the devices"),
-    "dtype": Lever(
-        choice("float32", "bfloat16", "float16"), "changes the rounding", resumable=False
-    ),
+    "dtype": Lever(choice(*DTYPES), "changes the rounding", resumable=False),
     "frozen_dtype": Lever(
         choice("float32", "bfloat16"), "rounds the weights that never change", resumable=False
     ),

@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 from jaxmem.errors import UserError
 from jaxmem.runtime import compiling, hosts, trials
+from jaxmem.step import dtypes
 from jaxmem.step.settings import build_trainer
 
 _log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def try_fused_attention(config: ConfigDict, devices: Sequence[jax.Device]) -> No
         return
     # For an absent chip the kernel's stand-in is traced, which nothing can refuse.
     with compiling.tracing_for(chip._replace(present=False)), trials.collecting() as wanted:
-        init = build_trainer(config).init
+        init = build_trainer(dtypes.resolved(config, devices[0])).init
         jax.eval_shape(lambda key: init(key), jax.random.key(0))  # JAX must not reuse a trace.
     fault = next(filter(None, map(_fault, wanted)), None)
     has_failed = [failed for (failed,) in hosts.everyone(fault is not None)]

@@ -19,7 +19,7 @@ from jaxmem.step.settings import with_data
 from jaxmem.trainer import Variables
 from jaxmem.workdir import claim, leaks, runs
 from jaxmem.workdir.checkpoint import read_variables
-from jaxmem.workdir.resuming import with_stored_data_settings
+from jaxmem.workdir.resuming import with_stored_data_settings, with_stored_dtype
 
 
 def evaluate(
@@ -69,6 +69,7 @@ def _of_checkpoint(
     if any(other != [done] for other in hosts.everyone(done)):
         raise RunFailed(f"The hosts found different checkpoints in {workdir}. Try again.")
     config = leaks.with_runs_holdout(workdir, config, done, overridden)
+    config = with_stored_dtype(str(workdir), config, done)
     config = with_stored_data_settings(workdir, config, done)
     config = with_data(config, earlier=runs.stored_config(workdir, done))
     step = _step(config, devices)

@@ -17,6 +17,7 @@ from jaxmem.data.opening import open_for_training
 from jaxmem.data.source import Source
 from jaxmem.loop import kernels, room
 from jaxmem.loop.tracking import Tracker
+from jaxmem.step import dtypes
 from jaxmem.step.builder import Step
 from jaxmem.step.settings import with_data
 from jaxmem.workdir import claim, resuming
@@ -72,6 +73,15 @@ class Run:
         return any(self.is_due(done, period) for period in self.save_periods)
 
 
+def _with_real_dtype(config: ConfigDict, device: jax.Device, path: str) -> ConfigDict:
+    """Replaces `auto`, so that the workdir stores the choice and the run keeps it anywhere."""
+    config = resuming.with_stored_dtype(path, config)
+    chosen = dtypes.resolved(config, device)
+    if chosen.dtype != config.dtype:
+        _log.info("dtype=auto is %s on this device, %s.", chosen.dtype, device.device_kind)
+    return chosen
+
+
 def open_run(
     config: ConfigDict,
     devices: Sequence[jax.Device],
@@ -80,6 +90,7 @@ def open_run(
     stack: contextlib.ExitStack,
 ) -> Run:
     """Returns the run, whose workdir stays claimed until `stack` closes."""
+    config = _with_real_dtype(config, devices[0], path)
     kernels.try_fused_attention(config, devices)
     step = Step(config, devices)
     room.check(step, force)

@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 from jaxmem.planner.cards import Card
 from jaxmem.planner.row import Row
 from jaxmem.step.builder import Step
+from jaxmem.step.dtypes import AUTO
 
 IMAGES_A_CORE = 800
 """The JPEGs of `DECODED_SIDE` pixels a side that one core loads in a second.
@@ -38,6 +39,13 @@ def faster_dtype(config: ConfigDict, card: Card) -> str | None:
         return None
     faster = (name for name in ("bfloat16", "float16") if card.flops[name] > card.flops["float32"])
     return next(faster, None)
+
+
+def on_auto(config: ConfigDict, row: Row) -> list[str]:
+    """Returns a note of what `dtype=auto` is on the row's target, if the config has that."""
+    if config.dtype != AUTO:
+        return []
+    return [f"dtype=auto is {row.dtype} on {row.target}."]
 
 
 def on_dtype(dtype: str, share: float) -> list[str]:

@@ -30,7 +30,7 @@ from jaxmem.planner.targets import Target, host_memory
 from jaxmem.planner.traced.arithmetic import equations
 from jaxmem.planner.traced.estimate import Estimate
 from jaxmem.runtime import hosts, plugins
-from jaxmem.step import ignored
+from jaxmem.step import dtypes, ignored
 from jaxmem.step.builder import Step
 from jaxmem.step.settings import build_trainer
 from jaxmem.step.sharding import abstract
@@ -207,7 +207,8 @@ class Planner:
             return Row(**found)
         row = compile_()
         _, notes = _compilable(config, target)
-        row.notes += notes + target.card.caveats(config.dtype)
+        row.dtype = dtypes.resolved(config, target.devices()[0]).dtype
+        row.notes += notes + advice.on_auto(config, row) + target.card.caveats(row.dtype)
         # Refusals for other reasons than size may be the installation's fault.
         if self.cache and (row.peak_bytes or not row.error):
             self.cache.put(key, dataclasses.asdict(row))

@@ -78,6 +78,7 @@ class Row:
     run_steps: int | None = None
     epoch_examples: int | None = None
     decode_cores: int | None = None
+    dtype: str | None = None
 
     @property
     def platform(self) -> str:

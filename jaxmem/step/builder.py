@@ -16,7 +16,7 @@ from jaxmem.config.defaults import engine_value
 from jaxmem.config.rescale import rescale
 from jaxmem.data import pp
 from jaxmem.runtime.compiling import Pool
-from jaxmem.step import lora, loss_scale, prediction, settings
+from jaxmem.step import dtypes, lora, loss_scale, prediction, settings
 from jaxmem.step.batches import Batches
 from jaxmem.step.gradients import Differentiator
 from jaxmem.step.initial import Initializer
@@ -37,7 +37,8 @@ class Step:
     which by default is that of the devices, if they exist.
 
     Attributes:
-        config: The one given, adapted to its batch if it has a `reference_batch_size`.
+        config: The one given, with a real dtype for `auto`, and adapted to its batch if it has a
+            `reference_batch_size`.
         rescaled: A line for each key that this changed.
         mesh: The devices, along the one axis that splits the batch.
         trainer: The method, with LoRA's adapters if the config asks for them.
@@ -58,7 +59,7 @@ class Step:
     def __init__(
         self, config: ConfigDict, devices: Sequence[Any], pool: Pool | None = None
     ) -> None:
-        config, self.rescaled = rescale(config)
+        config, self.rescaled = rescale(dtypes.resolved(config, devices[0]))
         self.config = config
         self.mesh = Mesh(np.array(devices), (AXIS,))
         self.offloaded = levers.offloaded(config)

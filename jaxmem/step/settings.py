@@ -11,11 +11,14 @@ from jaxmem.config.load import override
 from jaxmem.data import Source
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins
+from jaxmem.step.dtypes import AUTO
 from jaxmem.trainer import Trainer
 
 
 def build_trainer(config: ConfigDict) -> Trainer:
-    """Returns what the config's trainer builds."""
+    """Returns what the config's trainer builds. With no device to choose for, `auto` is float32."""
+    if config.dtype == AUTO:
+        config = override(config, {"dtype": "float32"})
     trainer = plugins.trainer_module(config.trainer).build(config)
     if not isinstance(trainer, Trainer):
         raise UserError(f"build() in {config.trainer} must return a jaxmem.trainer.Trainer.")

@@ -1,5 +1,6 @@
 """What a run may change when it resumes."""
 
+import contextlib
 import logging
 import re
 import shlex
@@ -9,9 +10,13 @@ from ml_collections import ConfigDict
 
 from jaxmem.config.defaults import engine_value, trainer_levers
 from jaxmem.config.durations import Timescale
+from jaxmem.config.levers import DTYPES
+from jaxmem.config.load import override
 from jaxmem.config.rescale import rescale
 from jaxmem.errors import UserError
+from jaxmem.runtime import hosts
 from jaxmem.step.builder import Step
+from jaxmem.step.dtypes import AUTO
 from jaxmem.workdir import migrations, runs
 from jaxmem.workdir.best import Best
 from jaxmem.workdir.checkpoint import TrainingData, saved_steps
@@ -34,6 +39,28 @@ def with_stored_data_settings(workdir: epath.Path, config: ConfigDict, step: int
         if not step:  # It is going to train.
             migrations.warn_of_first_order((workdir / "config.json").read_text())
     return migrations.with_stored_settings(stored_data, config)
+
+
+def with_stored_dtype(path: str, config: ConfigDict, step: int = 0) -> ConfigDict:
+    """Returns the config with the dtype of the run at `path`, if any, in the place of `auto`.
+
+    All hosts call it together. Only the leader looks, or NFS would remember a missing workdir.
+    """
+    if config.dtype != AUTO:
+        return config
+    stored = _stored_dtype(runs.locate(path), step) if hosts.leads() else AUTO
+    stored = DTYPES[hosts.leaders_value(DTYPES.index(stored))]
+    if stored != AUTO:
+        _log.info("dtype=auto is %s, which the run has had so far.", stored)
+    return override(config, {"dtype": stored})
+
+
+def _stored_dtype(workdir: epath.Path, step: int) -> str:
+    with contextlib.suppress(UserError):  # All hosts report that, when they open the workdir.
+        stored = runs.stored_config(workdir, step).get("dtype")
+        if stored in DTYPES and saved_steps(workdir):
+            return str(stored)
+    return AUTO
 
 
 def stored_keep_best(workdir: epath.Path) -> str:
