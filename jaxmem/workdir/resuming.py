@@ -74,6 +74,8 @@ def check_config(
 ) -> None:
     """Shows the changes that would alter the run, and refuses them unless they are confirmed."""
     free = [key for key, lever in trainer_levers(config.trainer).items() if lever.resumable]
+    if not runs.stored_config(workdir).get("class_names"):
+        free.append("class_names")  # Labels that were only numbers keep their meaning.
     changes = runs.changes(workdir, config, "|".join([_FREE, *free]))
     changed = "".join(map(str, changes))
     if old.examples not in (0, new.examples):
