@@ -1,9 +1,10 @@
 """Translates arrays between jaxmem's names and shapes and PyTorch's, in both directions."""
 
 import dataclasses
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,9 @@ __all__ = [
     "conv",
     "dense",
     "fill",
+    "modernised",
     "norm",
+    "not_to_load",
     "read",
     "subtree",
     "trimmed",
@@ -30,6 +33,13 @@ __all__ = [
 
 Arrays = dict[str, np.ndarray]
 _Change = Callable[[np.ndarray], np.ndarray]
+_OLD_NAMES = {
+    r"^Transformer/(posembed_input/)?pos_embedding": "pos_embedding",
+    r"MultiHeadDotProductAttention_1/": "MultiHeadDotProductAttention_0/",
+    r"LayerNorm_2/": "LayerNorm_1/",
+    r"MlpBlock_3/": "MlpBlock_0/",
+}
+"""Before Linen, Flax numbered all of a block's layers in one row."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,6 +217,32 @@ def subtree(prefix: str, arrays: Mapping[str, np.ndarray], source: str) -> Array
     found = under(prefix, arrays)
     if not found:
         raise unknown(f"part of {source}:", prefix, trees.unflatten(arrays))
+    return found
+
+
+def modernised(arrays: Arrays) -> Arrays:
+    """Returns the arrays of any age under today's names. A class token takes in its position."""
+    for old, new in _OLD_NAMES.items():
+        arrays = {re.sub(old, new, name): x for name, x in arrays.items()}
+    positions = arrays.get("pos_embedding")
+    if "cls" in arrays and positions is not None and positions.ndim == 3:
+        count = positions.shape[1]
+        if count == math.isqrt(count) ** 2 + 1:  # A square grid, after the class token.
+            arrays["cls"] = arrays["cls"] + positions[:, :1]
+            arrays["pos_embedding"] = positions[:, 1:]
+    return arrays
+
+
+def not_to_load(regexes: Iterable[str], known: Collection[str]) -> set[str]:
+    """Returns the `known` names that the regexes of big_vision's `dont_load` match."""
+    found = set()
+    for regex in regexes:
+        try:
+            found |= {name for name in known if re.fullmatch(regex, name)}
+        except (re.error, TypeError) as error:
+            raise UserError(f"model_load.dont_load: {regex!r} is not a regex ({error}).") from error
+        if "encoderblock_" in regex:
+            raise UserError(f"model_load.dont_load takes all layers or none, unlike {regex!r}.")
     return found
 
 

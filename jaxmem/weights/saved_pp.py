@@ -23,6 +23,7 @@ _DROPPED = (
     "onehot",
 )
 _RESIZES = ("resize", "resize_small", "resize_long", "resize_to_fit")
+_TOKENIZERS = ("tokenize", "bert_tokenize")
 _FRAMING = ("decode", "central_crop", *_RESIZES, *_CROPS)
 """Ops that choose which pixels a model sees, but not what their values mean."""
 _DETERMINISTIC = (
@@ -32,7 +33,7 @@ _DETERMINISTIC = (
     "lower",
     "reshape",
     "squeeze_last_dim",
-    "tokenize",
+    *_TOKENIZERS,
     *_RESIZES,
 )
 
@@ -134,7 +135,7 @@ def _making(specs: list[str], key: str) -> list[Call]:
 def _is_settled(trained: list[Call], key: str) -> bool:
     """Whether these ops take any input, and are known to draw nothing at random."""
     names = {call.name for call in trained if not call.definition.scales}
-    sizing = _RESIZES if key == "image" else ("tokenize",)
+    sizing = _RESIZES if key == "image" else _TOKENIZERS
     return names.issubset(_DETERMINISTIC) and not names.isdisjoint(sizing)
 
 
@@ -198,10 +199,10 @@ def split_pp(spec: str, res: int = 0, max_len: int = 0) -> tuple[str, str]:
 
     def sized(call: Call) -> str:
         sizes = dict.fromkeys(("resize", "resize_small", "resize_to_fit", "central_crop"), res)
-        sizes["tokenize"] = max_len
+        sizes |= dict.fromkeys(_TOKENIZERS, max_len)
         if not sizes.get(call.name):
             return str(call)
-        size_key = next(iter(call.options))
+        size_key = "max_len" if call.name in _TOKENIZERS else next(iter(call.options))
         options = call.options | {size_key: sizes[call.name]}
         return str(Call(call.definition, [], options))
 

@@ -13,7 +13,7 @@ _DATA_PATHS = ("path", "mask_path", "data_dir")
 _BRACES = re.compile(r"\{([^{},]*?)(?:,|\.\.)[^{}]*\}")
 """Its group is the first name that a pair of braces stands for."""
 _QUOTED = re.compile(r"""\br?"([^"]*)"|\br?'([^']*)'|"([^"]*)"|'([^']*)'""")
-_TOKENIZER_FILES = ("tokenizer*.json", "*.model")
+_TOKENIZER_FILES = ("tokenizer*.json", "*.model", "vocab.txt")
 
 
 def anchored(value: Any, folders: Sequence[Path], keys: tuple[str, ...] = ()) -> Any:

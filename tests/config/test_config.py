@@ -216,7 +216,7 @@ def test_big_visions_memory_keys_are_mapped(config, memory):
             "set dtype",
         ),
         (dict(sharding_strategy=[(".*", "logical_partitioning")]), "memory.sharding"),
-        (dict(model=dict(text_model="proj.flaxformer.bert")), "set trainer"),
+        (dict(model=dict(text_model="proj.paligemma.gemma_bv")), "set trainer"),
         (dict(model=dict(bias_init=None)), "loss.kind"),
         (dict(init_shapes=[(1, 8, 8, 3)]), "model.image.res"),
     ],

@@ -2,8 +2,6 @@
 
 import functools
 import logging
-import re
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -39,14 +37,14 @@ def load(config: ConfigDict, model: ConfigDict, variables: Variables, source: ob
         class_names = []
     is_hf = kind(place) == "hf"
     if not is_hf:
-        arrays = npz.modernised(arrays)
+        arrays = names.modernised(arrays)
 
     for key in _CONVENTIONS:
         if saved.get(key, "default") not in (model[key], "default"):
             raise UserError(f"{source} was trained with model.{key}={saved[key]}. Set it so.")
     shapes = trees.flatten(variables.params)
     _fit_tokens(arrays, shapes)
-    fresh = _named(config.model_load.dont_load, [*shapes, *arrays])
+    fresh = names.not_to_load(config.model_load.dont_load, [*shapes, *arrays])
     if "head/kernel" not in arrays:
         _log.info("%s has no head, so that starts anew.", source)
         fresh |= {"head/kernel", "head/bias"}
@@ -92,19 +90,6 @@ def _grid(saved: dict[str, Any]) -> tuple[int, int] | None:
     if not saved.get("res"):
         return None
     return model_keys.grid(ConfigDict({"variant": "", "patch_size": None} | saved))
-
-
-def _named(regexes: Iterable[str], known: list[str]) -> set[str]:
-    """Returns the names that `model_load.dont_load` matches."""
-    found = set()
-    for regex in regexes:
-        try:
-            found |= {name for name in known if re.fullmatch(regex, name)}
-        except (re.error, TypeError) as error:
-            raise UserError(f"model_load.dont_load: {regex!r} is not a regex ({error}).") from error
-        if "encoderblock_" in regex:
-            raise UserError(f"model_load.dont_load takes all layers or none, unlike {regex!r}.")
-    return found
 
 
 def _fit_head(arrays: names.Arrays, known: list[str], config: ConfigDict, source: str) -> None:

@@ -21,13 +21,14 @@ from jaxmem.weights import (
     write_tokenizer,
 )
 
-from . import hf, text_positions, two_towers
+from . import bert, hf, text_positions, two_towers
 
 _log = logging.getLogger(__name__)
 
 
 def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
     """Writes the weights, their config, the image processor and the tokenizer."""
+    bert.refuse_export(config, variables)
     model = _complete(config.model)
     arrays = trees.flatten(variables.params)
     clip = model["form"] == "clip"

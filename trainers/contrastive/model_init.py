@@ -8,30 +8,32 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxmem import model_keys
+from jaxmem import model_keys, trees
 from jaxmem.config import completed
 from jaxmem.errors import UserError, unknown
 from jaxmem.models import Compute, ImageTower, TextTower
 from jaxmem.trainer import Variables
 from jaxmem.weights import Repo, fit_positions, kind, names, read_pretrained, split_source
 
-from . import hf, open_clip_layout, text_length, two_towers
+from . import bert, hf, open_clip_layout, single_towers, text_length, two_towers
 
 _log = logging.getLogger(__name__)
 _PARTS = {"image": "img", "text": "txt", "t": "t", "b": "b", "img": "img", "txt": "txt"}
 Init = str | Mapping[str, str | None] | None
 """A value of `config.model_init`."""
+LOAD_KEYS = {"img_load_kw": {"dont_load": ()}, "txt_load_kw": {"dont_load": ()}}
+"""The keys of `config.model_load`: regexes for each tower's parameters that start anew."""
 
 
 class _Saved(NamedTuple):
     arrays: names.Arrays
     model: ConfigDict | None  # Its `config.model`, if it records one.
+    is_one_tower: bool = False  # It is then a backbone, and has no head.
 
 
-def load(
-    model: ConfigDict, variables: Variables, init: object, schedule: object = None
-) -> Variables:
+def load(config: ConfigDict, variables: Variables, init: object) -> Variables:
     """Replaces the shapes in `variables` by those arrays that `init` gives."""
+    model = config.model
     whole = isinstance(init, str)
     parts = dict.fromkeys(("image", "text", "t", "b"), init) if whole else init
     if not isinstance(parts, Mapping) or not all(isinstance(x or "", str) for x in parts.values()):
@@ -46,19 +48,62 @@ def load(
         part = _PARTS[key]
         source, subtree = split_source(spec)
         saved = read(source)
+        if saved.is_one_tower:
+            _check_part(saved.arrays, part, whole, source)
         arrays = _select(saved.arrays, part, subtree, whole, source)
         if part == "b" and "b" in params and "b" not in arrays:
             _log.warning("%s has no b, so it starts at bias_init=%g.", source, model.bias_init)
         elif part == "b" and "b" in arrays and "b" not in params:
             _log.warning("%s has a b, which the softmax loss does not use.", source)
+        elif part in ("img", "txt"):
+            tower = saved._replace(arrays=arrays)
+            params |= _load_tower(config, part, variables.params[part], tower, spec)
         elif part in params:
-            _fit_positions(arrays, model, saved.model)
-            if part == "txt":
-                _fit_length(arrays, model, saved.model, schedule)
             params |= names.fill({part: variables.params[part]}, arrays, spec)
-            if saved.model and part in ("img", "txt"):
-                _check_conventions(part, model, saved.model, source)
     return variables._replace(params=params)
+
+
+def new_parameters(config: ConfigDict) -> str:
+    """Returns a regex for the parameters that `model_init` does not give, such as BERT's head."""
+    regexes = ["txt/head/.*"] if config.model.text.form == "bert" else []
+    for part in "img", "txt":
+        dont_load = config.model_load[f"{part}_load_kw"].dont_load
+        names.not_to_load(dont_load, ())  # It refuses what is no regex.
+        regexes += [f"{part}/(?:{regex})" for regex in dont_load]
+    return "|".join(regexes)
+
+
+def _load_tower(
+    config: ConfigDict, part: str, tower: dict[str, Any], saved: _Saved, source: str
+) -> dict[str, Any]:
+    """Returns the shapes of a `tower` under `part`, with the saved arrays in their places."""
+    model = config.model
+    shapes = trees.flatten(tower)
+    own = names.under(part, saved.arrays)
+    strays = {name: x for name, x in saved.arrays.items() if not name.startswith(f"{part}/")}
+    if part == "img" and not saved.model:
+        own = names.modernised(own)
+    if part == "txt" and saved.model and saved.model.text.form == "bert":
+        bert.check_keys(model, saved.model, source)
+    fresh = names.not_to_load(config.model_load[f"{part}_load_kw"].dont_load, [*shapes, *own])
+    if saved.is_one_tower:
+        fresh |= {"head/kernel", "head/bias"}
+    arrays = strays | {f"{part}/{name}": x for name, x in own.items() if name not in fresh}
+    _fit_positions(arrays, model, saved.model)
+    if part == "txt":
+        _fit_length(arrays, model, saved.model, config.schedule)
+    wanted = {f"{part}/{name}": x for name, x in shapes.items() if name not in fresh}
+    found = trees.flatten(names.fill(trees.unflatten(wanted), arrays, source))
+    if saved.model and not (part == "txt" and saved.is_one_tower):  # BERT may be pooled any way.
+        _check_conventions(part, model, saved.model, source)
+    return trees.unflatten(trees.flatten({part: tower}) | found)
+
+
+def _check_part(arrays: names.Arrays, part: str, whole: bool, source: str) -> None:
+    """Refuses a model of one tower as the start of anything else."""
+    key = "image" if names.under("img", arrays) else "text"
+    if whole or _PARTS[key] != part:
+        raise UserError(f"{source} has only one tower. Give it as model_init.{key}.")
 
 
 def starting_bias(init: Init) -> float | None:
@@ -97,18 +142,25 @@ def _starting_part(init: Init, part: str) -> names.Arrays:
 
 
 def _read_hf(repo: Repo) -> tuple[names.Arrays, dict[str, Any]]:
-    return hf.read(repo), dict(model=hf.model_of(repo.json()))
+    config = repo.json()
+    has_two_towers = any(key.startswith("text_config") for key in config)
+    if has_two_towers or str(config.get("model_type")).startswith(("siglip", "clip")):
+        return hf.read(repo), dict(model=hf.model_of(config))
+    arrays, model = single_towers.read(repo)
+    return arrays, dict(model=model, is_one_tower=True)
 
 
 def _read(source: str, assumed: ConfigDict | None = None) -> _Saved:
     """Reads any source. `assumed` stands in for the config of an open_clip checkpoint without."""
+    bert.refuse_tensorflow(source)
     read_open_clip = functools.partial(open_clip_layout.read, assumed)
     arrays, recorded = read_pretrained(source, _read_hf, open_clip=read_open_clip)
     model = recorded.get("model", {})
     if "form" not in model:  # They are another method's weights, or record no config.
         return _Saved(arrays, None)
     known = {key: model[key] for key in model.keys() & two_towers.MODEL_KEYS.keys()}
-    return _Saved(arrays, ConfigDict(completed(known, two_towers.MODEL_KEYS)))
+    whole_model = ConfigDict(completed(known, two_towers.MODEL_KEYS))
+    return _Saved(arrays, whole_model, recorded.get("is_one_tower", False))
 
 
 def _select(

@@ -15,6 +15,7 @@ from jaxmem.models import STACKED, fold, l2_normalize
 from jaxmem.trainer import Batch, Clock, Context, Loss, Mean, Trainer, Variables
 
 from . import (
+    bert,
     bias,
     duplicates,
     hf,
@@ -33,6 +34,7 @@ from .peft_links import hf_links  # noqa: F401  It is a hook.
 
 KEYS = {
     "model": two_towers.MODEL_KEYS,
+    "model_load": model_init.LOAD_KEYS,
     "loss": {
         "kind": choice("sigmoid", "softmax"),
         "duplicates": choice("negative", "ignore"),
@@ -48,6 +50,7 @@ DESCRIBERS = {
 }
 
 before_export_hf = bias.with_bias
+before_export_open_clip = bert.refuse_export
 export_hf = hf_export.write
 export_open_clip = open_clip_layout.write
 translate_big_vision = ported.translate
@@ -129,6 +132,7 @@ def build(config: ConfigDict) -> Trainer:
 
     def check_batch(batch: Batch) -> None:
         model_keys.check_tokens(model, batch)
+        bert.check_padding(model.text.form, config.input.pp)
         if not ids:
             watch(batch)
 
@@ -142,7 +146,8 @@ def build(config: ConfigDict) -> Trainer:
         layered=STACKED,
         uses_run_stack=True,
         after_update=clamp_temperature if model.temperature_max else None,
-        load_pretrained=functools.partial(model_init.load, model, schedule=config.schedule),
+        load_pretrained=functools.partial(model_init.load, config),
+        heads=model_init.new_parameters(config),
         extend_example=functools.partial(duplicates.identify, stored_image) if ids else None,
         check_batch=check_batch,
         predict={"image": embed_image, "text": embed_text},

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxmem.config import limits
-from jaxmem.data import cleaning
+from jaxmem.data import cleaning, wordpiece
 from jaxmem.data.pp.registry import Transform, register, require_size
 from jaxmem.data.tokenizers import load_tokenizer
 from jaxmem.errors import UserError, unknown
@@ -85,6 +85,28 @@ def tokenize(
         texts = texts_of(value)
         index = rng.integers(len(texts)) if sample_if_multi and len(texts) > 1 else 0
         return encode(texts[index]).copy()
+
+    return transform
+
+
+@register("bert_tokenize", inkey="caption", outkey="labels")
+def bert_tokenize(vocab_path: str, max_len: int, sample_if_multi: bool = True) -> Transform:
+    """Turns a text into `max_len` int32 ids: `[CLS]`, its lower-cased pieces, and then zeros.
+
+    Args:
+        vocab_path: BERT's vocab.txt, or a Hugging Face id or folder with one.
+        max_len: Longer texts are cut.
+        sample_if_multi: Of several texts, whether to take a random one or the first.
+    """
+    require_size("max_len", max_len, limits.WIDTH)
+    if not isinstance(vocab_path, str):
+        raise ValueError(f"vocab_path is a path in quotes, not {vocab_path!r}.")
+
+    def transform(value: Any, rng: np.random.Generator) -> np.ndarray:
+        texts = texts_of(value) if _items(value) else [""]
+        index = rng.integers(len(texts)) if sample_if_multi and len(texts) > 1 else 0
+        padded = wordpiece.load_encoder(vocab_path)(texts[index]) + [0] * max_len
+        return np.array(padded[:max_len], np.int32)
 
     return transform
 
