@@ -5,12 +5,17 @@ import gc
 from pathlib import Path
 
 
-def restart() -> int:
-    """Releases freed memory, starts the count of `peak` anew, and returns the present size."""
-    gc.collect()
+def release() -> None:
+    """Gives the system the memory that was freed, which the C library would keep for later."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
     if trim:
         trim(0)
+
+
+def restart() -> int:
+    """Releases freed memory, starts the count of `peak` anew, and returns the present size."""
+    gc.collect()
+    release()
     Path("/proc/self/clear_refs").write_text("5")
     return peak()
 

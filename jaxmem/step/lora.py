@@ -18,6 +18,7 @@ from ml_collections import ConfigDict
 from jaxmem import trees
 from jaxmem.config.defaults import engine_value, has_own_lora
 from jaxmem.errors import UserError
+from jaxmem.runtime import mapped
 from jaxmem.step.rules import matches
 from jaxmem.trainer import Clock, Trainer, Variables
 
@@ -61,17 +62,27 @@ def _joined(params: trees.Tree, join: Callable[[str, Any, Any, Any], Any]) -> tr
 
 def merged(variables: Variables, config: Mapping[str, Any]) -> Variables:
     """Returns a run's NumPy variables as they would be without adapters and `frozen_dtype`."""
+    return merged_flat(trees.flatten(variables._asdict()), config)
 
-    def join(name: str, kernel: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return kernel + (scale(config["lora"]) * a @ b).reshape(kernel.shape)
 
+def merged_flat(flat: dict[str, np.ndarray], config: Mapping[str, Any]) -> Variables:
+    """Like `merged`, for a dict with names such as `params/head/kernel`, which it changes.
+
+    It replaces one array at a time, so each old one is freed unless the caller holds it.
+    """
     if config.get("frozen_dtype") == "bfloat16":
-        variables = jax.tree.map(
-            lambda x: x.astype("f4") if x.dtype == "bfloat16" else x, variables
-        )
+        for name in sorted(flat, key=lambda name: -flat[name].size):
+            if flat[name].dtype == "bfloat16":
+                flat[name] = mapped.loaded(flat[name], np.float32)
     if "lora" in config and not has_own_lora(config) and config["lora"]["rank"]:
-        return variables._replace(params=_joined(variables.params, join))
-    return variables
+        for name in _adapted(flat):
+            a, b = (flat.pop(adapter) for adapter in _adapters(name))
+            kernel = mapped.empty(flat[name].shape, np.float32)
+            np.matmul(scale(config["lora"]) * a, b, out=kernel.reshape(*a.shape[:-1], -1))
+            kernel += flat[name]
+            flat[name] = kernel
+    parts = trees.unflatten(flat)
+    return Variables(*(parts.get(name, {}) for name in Variables._fields))
 
 
 def silenced(params: Mapping[str, Any]) -> dict[str, Any]:

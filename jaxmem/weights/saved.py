@@ -33,7 +33,8 @@ def kind(source: str) -> Literal["npz", "workdir", "hf"]:
             f"{source} is a file, but not a .npz, {', '.join(tensor_files.SUFFIXES)}. Give one of "
             "those, a workdir, or a Hugging Face id or folder."
         )
-    epochs = sorted(path.glob("checkpoints/epoch_*.pt"), key=lambda x: (len(x.name), x.name))
+    checkpoints = path if path.name == "checkpoints" else path / "checkpoints"
+    epochs = sorted(checkpoints.glob("epoch_*.pt"), key=lambda x: (len(x.name), x.name))
     if epochs:
         raise UserError(f"{source} is a run of open_clip. Give one checkpoint, as in {epochs[-1]}.")
     return "workdir" if (path / "checkpoints").is_dir() else "hf"
@@ -101,7 +102,9 @@ def read_run(source: str, like: Variables | None = None) -> Variables:
     else:
         workdir = locate(source)
         step, variables = read_variables(workdir)
-        saved = lora.merged(variables, stored_config(workdir, step))
+        flat = trees.flatten(variables._asdict())
+        del variables  # So that each kernel is freed once it has been merged.
+        saved = lora.merged_flat(flat, stored_config(workdir, step))
     if like is None:
         return saved
     pairs = zip(like, saved, strict=True)

@@ -7,6 +7,7 @@ that never change may lie in one more Orbax folder beside them, which `frozen.py
 import contextlib
 import json
 import logging
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +19,7 @@ from etils import epath
 
 from jaxmem import trees
 from jaxmem.errors import RunFailed, UserError
-from jaxmem.runtime import hosts
+from jaxmem.runtime import hosts, mapped, resident
 from jaxmem.step import ema
 from jaxmem.step.state import TrainState
 from jaxmem.trainer import Variables
@@ -33,6 +34,10 @@ FROZEN = r"frozen-[0-9a-f]{8}"
 FINISHED = "commit_success.txt"
 """The file that Orbax writes last."""
 
+_PORTIONS = 16
+"""The host reads a model in about this many parts."""
+_SMALLEST_PORTION = 2**20
+"""A model with no more parameters than this is read at once."""
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
@@ -227,13 +232,12 @@ def read_variables(
 
     def read_folder(folder: epath.Path, shapes: trees.Tree) -> trees.Tree:
         parts = [*Variables._fields, "ema"] if averaged else Variables._fields
-        wanted = {name: tree for name, tree in shapes.items() if name in parts}
-        args = ocp.args.PyTreeRestore(
-            item=jax.tree.map(lambda _: 0, wanted),
-            restore_args=jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), wanted),
-            partial_restore=True,
-        )
-        return ocp.PyTreeCheckpointHandler().restore(folder, args=args)
+        wanted = trees.flatten({name: tree for name, tree in shapes.items() if name in parts})
+        arrays: dict[str, np.ndarray] = {}
+        for names in _portions(wanted):
+            arrays |= _read_on_host(folder, names)
+            resident.release()
+        return trees.unflatten(arrays)
 
     def read(path: epath.Path) -> Variables:
         notes, arrays = read_arrays(path, read_folder)
@@ -248,3 +252,38 @@ def read_variables(
         return ema.averaged(variables, means) if averaged else variables
 
     return newest_good(workdir / "checkpoints", read, step)
+
+
+def _portions(shapes: dict[str, Any]) -> Iterator[list[str]]:
+    """Yields the names of arrays to read together, the largest first.
+
+    Orbax holds several copies of what it is reading, so that is kept to a small part of the whole.
+    """
+    sizes = {name: math.prod(x.shape) for name, x in shapes.items()}
+    limit = max(sum(sizes.values()) // _PORTIONS, _SMALLEST_PORTION)
+    names: list[str] = []
+    total = 0
+    for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if names and total + sizes[name] > limit:
+            yield names
+            names, total = [], 0
+        names.append(name)
+        total += sizes[name]
+    if names:
+        yield names
+
+
+def _read_on_host(folder: epath.Path, names: list[str]) -> dict[str, np.ndarray]:
+    """Returns these arrays in pages of their own, which a CPU device takes without a copy."""
+    as_numpy = ocp.RestoreArgs(restore_type=np.ndarray)
+    args = ocp.args.PyTreeRestore(
+        item=trees.unflatten(dict.fromkeys(names, 0)),
+        restore_args=trees.unflatten(dict.fromkeys(names, as_numpy)),
+        partial_restore=True,
+    )
+    found = trees.flatten(ocp.PyTreeCheckpointHandler().restore(folder, args=args))
+    resident.release()
+    arrays = {name: mapped.empty(x.shape, x.dtype) for name, x in found.items()}
+    for name, x in found.items():
+        arrays[name][...] = x
+    return arrays

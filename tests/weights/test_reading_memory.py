@@ -35,14 +35,21 @@ def test_arrays_are_copied_once_from_their_file(tmp_path):
     np.testing.assert_array_equal(found["table/kernel"], stored["t.weight"].T)
 
 
+def noise_like(shapes):
+    """Returns arrays that a checkpoint cannot compress much, as it cannot real weights."""
+    rng = np.random.default_rng(0)
+    return jax.tree.map(lambda x: rng.standard_normal(x.shape, "f4").astype(x.dtype), shapes)
+
+
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("memory")
     write_clip_tokenizer(root)
     pp = f'decode|resize(16,"bicubic",True)|value_range(-1,1)|tokenize(8,"{root}")'
     step = make_step(KEYS | {"input.pp": pp})
-    variables = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), step.state.variables)
-    run = save_run(root / "run", step.config, variables)
+    run = save_run(root / "run", step.config, noise_like(step.state.variables))
+    adapted = make_step(KEYS | {"input.pp": pp, "lora.rank": 2, "frozen_dtype": "bfloat16"})
+    save_run(root / "adapted", adapted.config, noise_like(adapted.state.variables))
     export(run, "hf", str(root / "hf"))
     export(run, "npz", str(root / "x.npz"))
     jaxmem.load(root / "hf")  # It imports all that reading needs.
@@ -103,6 +110,6 @@ def test_a_folder(root, write, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["hf", "x.npz"])
-def test_an_export(root, name):
+@pytest.mark.parametrize("name", ["hf", "x.npz", "run", "adapted"])
+def test_a_workdir_or_an_export(root, name):
     check_both_ways(root / name)
