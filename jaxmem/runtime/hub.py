@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ _MODEL_LAYOUTS = ("transformers", "open_clip", "timm")
 _INDEX = ".index.json"
 _HUB_SCHEMES = ("hf-hub:", "hf_hub:")
 _LOCAL_SCHEME = "local-dir:"
+_LIBRARY_NAME = re.compile(r"(ViT-|vit_|deit3?_|flexivit_)[^/]+")
+"""Matches names such as ViT-B-32, by which open_clip and timm know their architectures."""
 
 
 class Repo:
@@ -58,9 +61,7 @@ class Repo:
             self.source = scheme + name if Path(name).exists() else name
             self._id = downloads.Id.parse(name)
         else:
-            raise UserError(
-                f"{source!r} is neither a folder nor a Hugging Face id (owner/name[@revision])."
-            )
+            raise _not_found(scheme, name)
 
     def __truediv__(self, subfolder: str) -> "Repo":
         scheme = _HUB_SCHEMES[0] if self._id else ""
@@ -282,6 +283,23 @@ def split_scheme(source: str) -> tuple[str, str]:
     schemes = (*_HUB_SCHEMES, _LOCAL_SCHEME)
     scheme = next((scheme for scheme in schemes if source.startswith(scheme)), "")
     return scheme, source.removeprefix(scheme)
+
+
+def _not_found(scheme: str, name: str) -> UserError:
+    if scheme == _LOCAL_SCHEME:
+        return UserError(f"There is no folder {name}. Check the path after {scheme}.")
+    if scheme:
+        return UserError(
+            f"{scheme} needs a Hugging Face id (owner/name[@revision]), not {name!r}. For a "
+            f"folder, write {_LOCAL_SCHEME} or only its path."
+        )
+    message = f"{name!r} is neither a folder nor a Hugging Face id (owner/name[@revision])."
+    if _LIBRARY_NAME.fullmatch(name):
+        message += (
+            " A name of open_clip's or timm's does not say which weights are meant. Give their "
+            "id, such as timm/ViT-B-16-SigLIP or timm/vit_small_patch16_224.augreg_in21k_ft_in1k."
+        )
+    return UserError(message)
 
 
 def is_id(name: str) -> bool:

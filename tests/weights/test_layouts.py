@@ -67,8 +67,23 @@ def test_a_file_of_weights_is_known_by_its_names(tmp_path):
     with pytest.raises(UserError, match="There is no file"):
         describe("logs/epoch_1.pt")
     folder_of(tmp_path / "checkpoints", {"epoch_9.pt": "", "epoch_10.pt": ""})
-    with pytest.raises(UserError, match=r"run of open_clip.*epoch_10\.pt"):
-        describe(str(tmp_path))
+    for folder in (tmp_path, tmp_path / "checkpoints"):
+        with pytest.raises(UserError, match=r"run of open_clip.*epoch_10\.pt"):
+            describe(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("local-dir:other/model", "There is no folder other/model"),
+        ("hf-hub:mine", "needs a Hugging Face id.*local-dir:"),
+        ("ViT-B-32", "does not say which weights"),
+        ("vit_base_patch16_224.augreg_in21k", "does not say which weights"),
+    ],
+)
+def test_a_name_that_gives_no_model_is_told_what_would(source, message):
+    with pytest.raises(UserError, match=message):
+        Repo(source)
 
 
 def test_the_names_of_wrappers_are_dropped_wherever_they_are(tmp_path):
@@ -88,8 +103,6 @@ def test_a_scheme_says_where_to_look_and_is_no_subtree(tmp_path, monkeypatch):
     assert (Repo("hf-hub:some/model") / "part").source == "some/model/part"
     assert Repo("hf_hub:some/model").source == "hf_hub:some/model"
     assert Repo("hf-hub:a/b/x.bin").weights_file == "x.bin"
-    with pytest.raises(UserError, match="neither a folder"):
-        Repo("local-dir:other/model")
     for source in ("hf-hub:some/model", "local-dir:some/model"):
         assert split_source(source) == (source, "")
         assert split_source(f"{source}:img") == (source, "img")

@@ -133,8 +133,11 @@ def _named(name: str, params: Mapping[str, Any], repo: Repo) -> Config:
             raise NoConfig(repo, f"Its params.txt names {name}. {error}") from None
     model_cfg = _built_in(name.replace("/", "-"))
     if not model_cfg:
-        cause = f"Its params.txt names {name}. If open_clip ships that, `{open_clip_files.INSTALL}`"
-        raise NoConfig(repo, f"{cause} is enough.")
+        raise NoConfig(
+            repo,
+            f"Its params.txt names {name}, which jaxmem knows only if an installed open_clip ships "
+            f"it (`{open_clip_files.INSTALL}`).",
+        )
     tag = str(params.get("pretrained") or "").lower().replace("-", "_")
     presets = [preset for pattern, preset in _TAGS.items() if re.fullmatch(pattern, tag)]
     is_tag = re.fullmatch(r"\w+", tag)  # Else it is empty, or the path of a file.
