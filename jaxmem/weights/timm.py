@@ -9,7 +9,7 @@ from jaxmem.errors import UserError
 from jaxmem.weights import hf_towers, names
 from jaxmem.weights.names import Link
 
-__all__ = ["links", "tower_keys"]
+__all__ = ["BY_EPSILON", "POOLS", "links", "mlp_ratio", "tower_keys"]
 
 # timm stores an architecture by its name alone, so what each name means is written out here.
 _SIZES = {  # Width, depth, heads, MLP ratio.
@@ -87,7 +87,18 @@ _ONLY: dict[str, tuple[Any, ...]] = dict(  # Arguments of which only these value
 _SIZE_ARGUMENTS = ("embed_dim", "depth", "num_heads", "mlp_ratio", "patch_size", "img_size")
 _WITHOUT_EFFECT = re.compile(r".*_rate|num_classes|dynamic_img_size|weight_init|fix_init")
 """Arguments that change nothing in what saved weights compute at their own resolution."""
-_POOLS = {"token": "tok", "avg": "gap", "map": "map"}
+
+POOLS = {"tok": "token", "gap": "avg", "map": "map"}
+"""timm's `global_pool` for each of our pool types."""
+BY_EPSILON = {1e-6: "vit_base_patch16_224", 1e-5: "vit_base_patch16_clip_224"}
+"""An architecture for each epsilon of the norms, which `model_args` cannot set."""
+_OUR_POOLS = {theirs: ours for ours, theirs in POOLS.items()}
+
+
+def mlp_ratio(width: int, mlp_dim: int) -> float:
+    """Returns a ratio that gives `mlp_dim`, though timm and open_clip multiply and round down."""
+    ratio = mlp_dim / width
+    return ratio if int(width * ratio) == mlp_dim else (mlp_dim + 0.5) / width
 
 
 def tower_keys(architecture: str, model_args: Mapping[str, Any], source: str) -> dict[str, Any]:
@@ -130,7 +141,7 @@ def tower_keys(architecture: str, model_args: Mapping[str, Any], source: str) ->
         activation="swiglu" if args["swiglu"] else args["act_layer"],
         epsilon=args["epsilon"],
         layer_scale=args["init_values"] or 0.0,
-        pool_type=_POOLS[args["global_pool"]],
+        pool_type=_OUR_POOLS[args["global_pool"]],
         registers=args["reg_tokens"],
         final_norm=final_norm if args["final_norm"] else "none",
         pre_norm=args["pre_norm"],

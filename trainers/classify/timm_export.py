@@ -14,7 +14,6 @@ from jaxmem.weights import image_processor, names, timm, write_json, write_tenso
 
 EVEN = "'even'"
 """Marks the `central_crop` in an `inference_pp` that rounds its margin as timm does."""
-_POOLS = {"tok": "token", "gap": "avg", "map": "map"}
 _METHODS = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
 
 
@@ -23,13 +22,13 @@ def _architecture(model: ConfigDict) -> str | None:
     if model.activation == "swiglu":
         is_built = model.epsilon == 1e-6 and model.pool_type != "map"
         return "vit_giant_patch14_dinov2" if is_built else None
-    return {1e-6: "vit_base_patch16_224", 1e-5: "vit_base_patch16_clip_224"}.get(model.epsilon)
+    return timm.BY_EPSILON.get(model.epsilon)
 
 
 def can_write(model: ConfigDict) -> bool:
     """Whether timm's VisionTransformer can compute what this model does."""
     has_more_layers = model.rep_size or model.proj_dim
-    return model.pool_type in _POOLS and not has_more_layers and bool(_architecture(model))
+    return model.pool_type in timm.POOLS and not has_more_layers and bool(_architecture(model))
 
 
 def write(
@@ -64,10 +63,9 @@ def _model_args(model: ConfigDict) -> dict[str, Any]:
         embed_dim=width,
         depth=depth,
         num_heads=heads,
-        # timm multiplies again and rounds down.
-        mlp_ratio=(hidden + 0.5) / width if hidden % width else hidden // width,
+        mlp_ratio=timm.mlp_ratio(width, hidden),
         init_values=model.layer_scale,
-        global_pool=_POOLS[model.pool_type],
+        global_pool=timm.POOLS[model.pool_type],
         class_token=model.pool_type == "tok",
         reg_tokens=model.registers,
         no_embed_class=True,
@@ -80,7 +78,8 @@ def _model_args(model: ConfigDict) -> dict[str, Any]:
 
 def _pretrained_cfg(pp: str, res: tuple[int, int]) -> dict[str, Any]:
     """Returns the settings from which timm builds the transform that `pp` is."""
-    processor = image_processor(pp.replace(EVEN, "'down'"), res)  # It would warn of that.
+    # `image_processor` would warn that `transformers` rounds a crop otherwise, but timm does not.
+    processor = image_processor(pp.replace(EVEN, "'down'"), res)
     if processor["do_center_crop"] and EVEN not in pp:
         logging.getLogger("jaxmem").warning(
             "timm rounds a crop's margin to an even number, so it crops some images one pixel "

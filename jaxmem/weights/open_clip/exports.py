@@ -26,10 +26,7 @@ _SIGLIPS = {  # The sizes for which timm has a name, with their resolutions.
     "vit_so400m_patch16": (256, 384, 512),
     "vit_giantopt_patch16": (256, 384),
 }
-_TIMM_BASES = {1e-6: "vit_base_patch16_224", 1e-5: "vit_base_patch16_clip_224"}
-"""By epsilon, which is all that the arguments in timm's config.json cannot set."""
 _TEXT_POOLS = {"eot": "argmax", "first": "first", "last": "last"}
-_TIMM_POOLS = {"tok": "token", "gap": "avg", "map": "map"}
 
 
 def write_folder(config: Config, params: Mapping[str, np.ndarray], pp: str, folder: Path) -> None:
@@ -86,7 +83,7 @@ def config_of(
             "quick_gelu in both towers or in neither": is_image_quick == quick_gelu,
         }
     else:
-        needs["the epsilon 1e-6 or 1e-5 in the image tower"] = image.spec.epsilon in _TIMM_BASES
+        needs["the epsilon 1e-6 or 1e-5 in the image tower"] = image.spec.epsilon in timm.BY_EPSILON
     lacking = [need for need, met in needs.items() if not met]
     if lacking:
         raise UserError(f"open_clip needs {', and '.join(lacking)}. Use --format npz.")
@@ -109,14 +106,9 @@ def _sides(pair: tuple[int, int]) -> int | list[int]:
     return height if height == width else [height, width]
 
 
-def _mlp_ratio(spec: Transformer) -> float:
-    """Returns a ratio that gives the MLP's width, though open_clip and timm round down."""
-    ratio = spec.mlp_dim / spec.width
-    return ratio if int(spec.width * ratio) == spec.mlp_dim else (spec.mlp_dim + 0.5) / spec.width
-
-
 def _blocks(spec: Transformer) -> dict[str, Any]:
-    cfg: dict[str, Any] = dict(width=spec.width, layers=spec.depth, mlp_ratio=_mlp_ratio(spec))
+    ratio = timm.mlp_ratio(spec.width, spec.mlp_dim)
+    cfg: dict[str, Any] = dict(width=spec.width, layers=spec.depth, mlp_ratio=ratio)
     if spec.activation == "gelu_tanh":
         cfg["act_kwargs"] = dict(approximate="tanh")
     if spec.epsilon != 1e-5:
@@ -149,12 +141,12 @@ def _own_vision(image: ImageTower) -> dict[str, Any]:
 def _timm_vision(image: ImageTower, res: tuple[int, int]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns `vision_cfg`, and timm's config.json where no name stands for the tower."""
     spec = image.spec
-    pool = _TIMM_POOLS[image.pool_type]
+    pool = timm.POOLS[image.pool_type]
     args = dict(
         embed_dim=spec.width,
         depth=spec.depth,
         num_heads=spec.num_heads,
-        mlp_ratio=_mlp_ratio(spec),
+        mlp_ratio=timm.mlp_ratio(spec.width, spec.mlp_dim),
         patch_size=_sides(image.patch_size),
         img_size=_sides(res),
         act_layer=spec.activation,
@@ -167,7 +159,7 @@ def _timm_vision(image: ImageTower, res: tuple[int, int]) -> tuple[dict[str, Any
         final_norm=image.final_norm != "none",
         fc_norm=image.final_norm == "after_pool",
     )
-    base = _TIMM_BASES[spec.epsilon]
+    base = timm.BY_EPSILON[spec.epsilon]
     name = _siglip_name(timm.tower_keys(base, args, "The run's image tower"))
     vision: dict[str, Any] = dict(
         timm_model_name=name or _OWN_TRUNK, timm_pool=pool, timm_proj="none"
@@ -187,7 +179,8 @@ def _siglip_name(tower: Mapping[str, Any]) -> str | None:
             named = timm.tower_keys(name, {}, name)
             if named == tower:
                 return name
-            # For these released weights the cosine is 0.99998, and the export can be moved.
+            # A name lets the export be moved. With SigLIP B/16's released weights, the two
+            # activations give embeddings whose cosine is 0.99998.
             if size == "vit_base_patch16" and named | dict(activation="gelu_tanh") == tower:
                 _log.warning(
                     "timm's %s has the exact GELU, where the run had its approximation by tanh. "
