@@ -60,6 +60,7 @@ _KEYS: dict[str, Any] = {
     "lr": Number(1e-3),
     "reference_batch_size": Number(0),
     "lr_mults": (),
+    "lr_layer_decay": Number(1.0),
     "wd": Number(0.0),
     "wd_mode": choice("big_vision", "adamw"),
     "wd_mults": ((".*/kernel$", 1.0),),

@@ -11,11 +11,12 @@ import numpy as np
 import optax
 from ml_collections import ConfigDict
 
+from jaxmem.config.defaults import engine_value
 from jaxmem.config.durations import Timescale
 from jaxmem.config.keys import Number
 from jaxmem.config.values import checked, plain
 from jaxmem.errors import UserError
-from jaxmem.step import schedules, transforms
+from jaxmem.step import layer_decay, schedules, transforms
 from jaxmem.step.rules import first_matches
 
 Flat = dict[str, jax.Array]
@@ -186,7 +187,9 @@ def _base_rates(
         )
     lr_mults = factors("lr_mults", config.lr_mults, default=1.0, freezing=[0])
     wd_mults = factors("wd_mults", config.wd_mults if config.wd else (), default=0.0, freezing=[])
-    lr = {name: config.lr * lr_mults[name] for name in params}
+    decay = engine_value(config, "lr_layer_decay")
+    by_layer = layer_decay.factors(1 if decay is None else decay, params, stacked)
+    lr = {name: config.lr * lr_mults[name] * by_layer[name] for name in params}
     wd = {name: config.wd * wd_mults[name] for name in params}
     if is_adamw:
         wd = {name: wd[name] * lr[name] for name in params}

@@ -58,6 +58,12 @@ def _collapsed(numbers: np.ndarray) -> np.ndarray:
     return numbers.flat[0] if numbers.min() == numbers.max() else numbers
 
 
+def stack_of(name: str, stacked: str) -> str:
+    """Returns the start of a stacked parameter's name that all in its stack share."""
+    slashes = [slash.start() for slash in re.finditer("/", name)]
+    return next((name[:i] for i in slashes if re.fullmatch(stacked, name[: i + 1])), name)
+
+
 def matches(regex: str, name: str, shape: tuple[int, ...], stacked: str) -> np.ndarray:
     """Returns whether the regex matches a parameter, or for a stacked one each of its layers.
 
@@ -66,8 +72,7 @@ def matches(regex: str, name: str, shape: tuple[int, ...], stacked: str) -> np.n
     whole = np.array(bool(re.fullmatch(regex, name)))
     if not re.fullmatch(stacked, name):
         return whole
-    slashes = [slash.start() for slash in re.finditer("/", name)]
-    end = next((i for i in slashes if re.fullmatch(stacked, name[: i + 1])), len(name))
+    end = len(stack_of(name, stacked))
     layers = [bool(re.fullmatch(regex, f"{name[:end]}_{i}{name[end:]}")) for i in range(shape[0])]
     # A regex is read in one naming only, or one that excludes a name would match the other.
     stack = name[:end].rpartition("/")[2]

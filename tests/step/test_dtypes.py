@@ -4,7 +4,7 @@ import json
 
 import jax
 import pytest
-from support import TOY
+from support import TOY, only_in_full
 
 from jaxmem.config import load_config
 from jaxmem.loop import training
@@ -38,7 +38,9 @@ def test_a_plan_resolves_it_for_its_target(card, dtype):
     assert f"dtype=auto is {dtype} on {card}." in row.notes
 
 
-@pytest.mark.parametrize(("first", "stored"), [("auto", "float16"), ("float32", "float32")])
+@pytest.mark.parametrize(
+    ("first", "stored"), [only_in_full("auto", "float16"), ("float32", "float32")]
+)
 def test_a_resume_on_other_hardware_keeps_the_dtype(tmp_path, monkeypatch, first, stored):
     def train(dtype, steps, fastest):
         monkeypatch.setattr(dtypes, "fastest", lambda chip: fastest)
