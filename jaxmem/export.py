@@ -25,14 +25,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--step", default="", metavar="N|best", help="the checkpoint, if not the newest"
     )
     parser.add_argument("--ema", action="store_true", help="write the weights' moving average")
+    parser.add_argument(
+        "--blend",
+        type=float,
+        default=1.0,
+        metavar="SHARE",
+        help="write this share of the trained weights, and the rest from model_init",
+    )
     args = parser.parse(argv)
 
     devices.import_jax()
     from jaxmem.weights.exporting import export
 
     devices.start(fake_devices=1)  # A run in progress keeps its accelerator.
-    step = export(args.workdir, args.format, args.out, args.trainer, args.step, args.ema)
+    step = export(
+        args.workdir, args.format, args.out, args.trainer, args.step, args.ema, args.blend
+    )
     what = "the average at step" if args.ema else "step"
+    if args.blend < 1:
+        what = f"a blend of model_init and {args.blend:g} of {what}"
     print(f"Wrote {what} {step:,} of {args.workdir} to {args.out}")
     return 0
 

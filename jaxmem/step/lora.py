@@ -7,7 +7,7 @@ so that only one layer's sum and one layer's full gradient exist at a time.
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -83,6 +83,17 @@ def merged_flat(flat: dict[str, np.ndarray], config: Mapping[str, Any]) -> Varia
             flat[name] = kernel
     parts = trees.unflatten(flat)
     return Variables(*(parts.get(name, {}) for name in Variables._fields))
+
+
+def bare(params: trees.Tree) -> trees.Tree:
+    """Returns the parameters without their adapters."""
+    return _joined(params, lambda _, kernel, *adapters: kernel)
+
+
+def weakened(params: Mapping[str, Any], share: float, except_for: Container[str]) -> dict[str, Any]:
+    """Returns each `b` that leaves this share of its adapter's effect, but for some kernels."""
+    names = [_adapters(kernel) for kernel in _adapted(params) if kernel not in except_for]
+    return {b: share * params[b] for _, b in names}
 
 
 def silenced(params: Mapping[str, Any]) -> dict[str, Any]:
@@ -269,7 +280,8 @@ class Adaptation:
 
     def _load_pretrained(self, variables: Variables, source: Any) -> Variables:
         assert self._base.load_pretrained
-        bare = _joined(variables.params, lambda _, kernel, *adapters: kernel)
-        loaded = self._base.load_pretrained(variables._replace(params=bare), source)
+        loaded = self._base.load_pretrained(
+            variables._replace(params=bare(variables.params)), source
+        )
         params = trees.flatten(variables.params) | trees.flatten(loaded.params)
         return loaded._replace(params=trees.unflatten(params))

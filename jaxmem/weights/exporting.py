@@ -14,7 +14,7 @@ from jaxmem.errors import UserError
 from jaxmem.runtime import plugins
 from jaxmem.step import lora
 from jaxmem.trainer import Variables
-from jaxmem.weights import drafts, npz, peft_export, publishing, saved
+from jaxmem.weights import blending, drafts, npz, peft_export, publishing, saved
 from jaxmem.weights.open_clip.exports import point_at
 from jaxmem.workdir.checkpoint import FROZEN, chosen_step, read_variables
 from jaxmem.workdir.runs import absolute, in_bucket, locate, located, read_config
@@ -26,15 +26,25 @@ _MODEL_FILE = r"(?!adapter_).*model.*\.(safetensors|bin)"
 
 
 def export(
-    path: str, form: str, out: str, trainer: str | None = None, which: str = "", ema: bool = False
+    path: str,
+    form: str,
+    out: str,
+    trainer: str | None = None,
+    which: str = "",
+    ema: bool = False,
+    blend: float = 1,
 ) -> int:
     """Writes a checkpoint in the workdir `path` in the format `form`, and returns its step.
 
     `which` is a step or "best", and by default the newest. With `ema`, the averages are written.
+    `blend` is the share of the trained weights, beside those of `model_init`.
+
     For "hf", the trainer's file defines `export_hf(config, variables, folder)`, and for "open_clip"
     `export_open_clip`. Each gets NumPy variables and an empty local folder. A trainer that is not
     shipped must be named in `trainer`.
     """
+    if not 0 <= blend <= 1:
+        raise UserError(f"--blend is the share of the trained weights, from 0 to 1, not {blend:g}.")
     workdir = locate(path)
     target = absolute(out)
     newest = read_config(workdir, trainer)
@@ -45,16 +55,19 @@ def export(
         _check_target(target, form)
         step, variables = read_variables(workdir, step, ema)
         config = read_config(workdir, trainer, step)
+        # The tokenizer and `model_init` are read again, wherever this command is run.
+        here = ConfigDict(located(plain(config), workdir, step)).lock()
+        if blend < 1:
+            variables = blending.blended(workdir, here, variables, blend)
         with drafts.scratch(_drafting_place(target)) as scratch:
             draft = scratch / "draft"
             if form == "npz":
                 merged = lora.merged(variables, plain(config))
                 npz.write(draft, merged, saved.describe_run(plain(config)))
             else:
-                # The tokenizer and `model_init` are read again, wherever this command is run.
-                values = located(plain(config), workdir, step)
-                logged = _logged_near(workdir, step)
-                _write_folder(form, ConfigDict(values).lock(), variables, logged, draft)
+                # The log does not describe weights that are nearer to the start.
+                logged = _logged_near(workdir, step) if blend >= 0.5 else []
+                _write_folder(form, here, variables, logged, draft)
             if form == "open_clip":
                 point_at(draft, str(target))
             with drafts.uninterrupted():

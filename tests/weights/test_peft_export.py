@@ -194,6 +194,24 @@ def test_peft_gives_the_runs_embeddings(models, name, args, keys, tmp_path):  # 
 
 @pytest.mark.oracle
 @pytest.mark.full
+def test_a_blended_adapter_gives_the_blended_model(models, tmp_path):  # noqa: F811
+    import peft
+    import transformers as hf
+
+    spec = f"configs/siglip_finetune.py:model={models / 'siglip'}"
+    run = lora_run(tmp_path / "run", spec, {"lora.whole": "t|b|txt/head"})
+    export(run, "hf", str(tmp_path / "whole"))
+    export(run, "peft", str(tmp_path / "half"), blend=0.5)
+    base = hf.AutoModel.from_pretrained(models / "siglip")
+    start = {name: x.clone() for name, x in base.state_dict().items()}
+    end = hf.AutoModel.from_pretrained(tmp_path / "whole").state_dict()
+    half = peft.PeftModel.from_pretrained(base, str(tmp_path / "half")).merge_and_unload()
+    for name, x in half.state_dict().items():
+        np.testing.assert_allclose(x, (start[name] + end[name]) / 2, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.oracle
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["ViTForImageClassification", "ViTModel", "Dinov2Model", "siglip"])
 def test_peft_gives_a_classifiers_logits(models, name, tmp_path):  # noqa: F811
     import peft
