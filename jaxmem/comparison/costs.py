@@ -37,7 +37,7 @@ class Costs:
     Attributes:
         setup: The hardware, and the step's compiled memory.
         since: The steps done before that setup.
-        training_peak: The measured bytes on the fullest device, before any evaluation.
+        training_peak: The measured bytes on the fullest device, unless an evaluation hides them.
         device_peak: The same, with the evaluators.
         host_bytes: The most that the training process held when it logged, after its warm-up.
         share_waited: The median share of the time that went in waiting for data.
@@ -63,10 +63,13 @@ def costs_of(run: History) -> Costs:
     lines = [line for step, line in run.lines.items() if step > since]
     timed = [line for step, line in steady_lines(run).items() if step > since]
     waits = [line[_WAITED] for line in timed if line.get(_WAITED, -1) >= 0]
+    training_peak = _most(_until_evaluation(lines), DEVICE_PEAK)
+    if not since and training_peak == run.lines.get(0, {}).get(DEVICE_PEAK):
+        training_peak = None  # The evaluation before the first step took more, and hides it.
     return Costs(
         setup=setup,
         since=since,
-        training_peak=_most(_until_evaluation(lines), DEVICE_PEAK),
+        training_peak=training_peak,
         device_peak=_most(lines, DEVICE_PEAK),
         host_bytes=_most(timed or lines, HOST_BYTES),
         speed=_speed([line[SPEED] for line in timed]),

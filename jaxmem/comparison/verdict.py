@@ -116,6 +116,8 @@ def _memory(costs: Mapping[str, Costs]) -> str:
     compiled = {name: x.setup.step_bytes for name, x in costs.items() if x.setup}
     if len(measured) == len(costs):
         return _leanest(measured, "measured")
+    if len(compiled) == len(costs) and all(x.device_peak for x in costs.values()):
+        return f"{_leanest(compiled, 'compiled')} The evaluation at step 0 hides a measured peak."
     if len(compiled) == len(costs):
         return f"{_leanest(compiled, 'compiled')} A CPU has no device peak to measure."
     lacking = ", ".join(name for name in costs if name not in compiled)

@@ -3,7 +3,7 @@
 import functools
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from etils import epath
@@ -102,7 +102,12 @@ class PeriodicEvaluation:
         self.periods = self._evaluation.periods(run.scale)
 
     def due(self, done: int) -> list[str]:
-        """Returns the names of the evaluators that follow step `done`."""
+        """Returns the names of the evaluators that follow step `done`.
+
+        At 0, all score the weights of `model_init`, if the run has one.
+        """
+        if not done:
+            return list(self.periods) if self._run.config.model_init else []
         return [name for name, period in self.periods.items() if self._run.is_due(done, period)]
 
     def run(self, done: int, state: TrainState) -> dict[str, float]:
@@ -111,8 +116,9 @@ class PeriodicEvaluation:
         metrics = self._evaluation.run(state.variables, done, self.due(done), state.ema)
         return metrics | {SECONDS: time.perf_counter() - began}
 
-    def metric_names(self, evaluator: str, done: int, state: TrainState) -> list[str]:
-        """Runs one evaluator outside the workdir, as nothing else tells which metrics it gives."""
-        with tempfile.TemporaryDirectory() as scratch:
-            metrics = self._evaluation.run(state.variables, done, [evaluator], state.ema, scratch)
-        return list(metrics)
+    def metric_names(self, done: int, state: TrainState) -> Iterator[list[str]]:
+        """Runs each evaluator outside the workdir, as nothing else tells which metrics it gives."""
+        for name in self.periods:
+            with tempfile.TemporaryDirectory() as scratch:
+                metrics = self._evaluation.run(state.variables, done, [name], state.ema, scratch)
+            yield list(metrics)

@@ -21,6 +21,7 @@ from jaxmem.data.loader.stream import Stream
 from jaxmem.data.loader.workers import cores
 from jaxmem.data.source import Source
 from jaxmem.errors import RunFailed, UserError
+from jaxmem.loop import captions
 from jaxmem.loop.input_advice import advice
 from jaxmem.step.builder import Step
 from jaxmem.step.state import Metrics
@@ -124,6 +125,14 @@ class Inputs:
                     f"input.pp gives {name!r} as {got.dtype}{list(got.shape[1:])}, but the model "
                     f"takes {wanted.dtype}{list(wanted.shape[1:])}. Make input.pp and model agree."
                 )
+
+    def report_cut_captions(self) -> None:
+        """Logs what share is cut, among examples that this host is about to load anyway."""
+        size = self._step.config.input.batch_size
+        rows = self._pieces[0]
+        positions = (index * size + row for index in itertools.count(self._index) for row in rows)
+        count = min(captions.SAMPLE, len(self._source))
+        captions.report_cuts(self._stream, list(itertools.islice(positions, count)))
 
     def next(self) -> Any:
         """Returns the next batch, on its way to the devices.

@@ -41,6 +41,11 @@ class Logbook:
     def last_line(self) -> dict[str, Any]:
         return self._writer.last_line
 
+    @property
+    def before(self) -> dict[str, Any]:
+        """The line of step 0, if there is one."""
+        return self._writer.before
+
     def record_setup(self, step_bytes: int) -> None:
         """Notes the hardware, the levers and the step's compiled peak, if steps are left."""
         run = self._run

@@ -1,10 +1,9 @@
 """Saves checkpoints during training, and follows which of them is the best."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from jaxmem.errors import UserError, unknown
-from jaxmem.loop.evaluation import PeriodicEvaluation
 from jaxmem.loop.finite import Watch
 from jaxmem.loop.interrupts import Interrupts
 from jaxmem.loop.logbook import Logbook
@@ -60,12 +59,17 @@ class BestSoFar:
             return None
         return Chosen(self._step, self._best.name, self._best.values[self._step])
 
+    @property
+    def did_harm(self) -> bool:
+        """Whether even the chosen step is worse than the weights before training."""
+        return self._best.is_start_better(self._step)
+
     def note(self, done: int) -> bool:
         """Takes in the log's last line, and tells all hosts whether step `done` is the best."""
         if not self._best.name:
             return False
         self._best.note(self._logbook.last_line)
-        self._step = self._best.among([self._step, done])
+        self._step = self._best.among({self._step, done} - {0})  # Step 0 has no checkpoint.
         is_best = bool(hosts.leaders_value(self._step == done))
         if is_best:
             self._logbook.upload()  # The log says which checkpoint is the best.
@@ -73,20 +77,21 @@ class BestSoFar:
 
 
 def check_keep_best(
-    run: Run,
-    step_metrics: Sequence[str],
-    evaluation: PeriodicEvaluation,
-    state: TrainState,
-    done: int,
+    run: Run, step_metrics: Sequence[str], evaluators_metrics: Iterable[Iterable[str]]
 ) -> None:
-    """Refuses a `keep_best` that names no metric, or that leaves open which way is better."""
+    """Refuses a `keep_best` that names no metric, or that leaves open which way is better.
+
+    `evaluators_metrics` is read only as far as needed, since each item may run an evaluator.
+    """
     best = run.best
     if not best.name:
         return
     known = list(step_metrics)
-    for evaluator in evaluation.periods:
-        if best.name not in known:
-            known += evaluation.metric_names(evaluator, done, state)
+    if best.name not in known:
+        for names in evaluators_metrics:
+            known += names
+            if best.name in known:
+                break
     if best.name not in known:
         if not run.is_best_inherited:
             raise unknown("metric for keep_best", best.name, known)

@@ -9,7 +9,7 @@ from jaxmem.loop.opening import Run
 from jaxmem.runtime import hosts
 from jaxmem.step.state import TrainState
 from jaxmem.trainer import Variables
-from jaxmem.workdir import leaks, resuming, runs
+from jaxmem.workdir import leaks, resuming, runs, signature
 from jaxmem.workdir.checkpoint import saved_steps
 from jaxmem.workdir.storage_faults import reported
 
@@ -31,10 +31,13 @@ class Start:
         self.earlier_data: list[dict[str, Any]] = []
         self._earlier_examples = 0
         self._pretrained: Variables | None = None
+        self._signature: signature.Signature = {}
         if self.done:
             self._check_resume(change_config)
         else:
             self._pretrained = run.step.initializer.pretrained()
+            if hosts.leads():
+                self._signature = signature.of(self._pretrained)
         self._loading = stack.enter_context(contextlib.ExitStack())
         self.inputs = Inputs(run.step, run.source, self.done, self._loading)
 
@@ -49,6 +52,8 @@ class Start:
     def announce(self) -> None:
         resumed = f", resuming from step {self.done}" if self.done else ""
         _log.info("Workdir: %s%s", self._run.path, resumed)
+        if not self.done and hosts.leads():
+            self.inputs.report_cut_captions()
 
     def state(self) -> TrainState:
         """Puts the state on the devices. Call it once.
@@ -83,7 +88,10 @@ class Start:
         if self.done:
             self._retire_stored_config()
         with reported(f"write in {run.workdir}"):
-            return runs.write_config(run.workdir, run.config, self.earlier_data)
+            token = runs.write_config(run.workdir, run.config, self.earlier_data)
+            if self._signature:
+                signature.write(run.workdir, self._signature)
+        return token
 
     def _retire_stored_config(self) -> None:
         """Protects the checkpoints that the stored config kept, and copies it into each."""

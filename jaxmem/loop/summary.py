@@ -19,7 +19,11 @@ class Chosen(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """How a run ended. `signal` is the one that stopped it early, or 0."""
+    """How a run ended. `signal` is the one that stopped it early, or 0.
+
+    `before` has the metrics of step 0, if it was evaluated. `did_harm` says that they are better
+    than the `best` step's.
+    """
 
     workdir: str
     steps: int
@@ -27,6 +31,8 @@ class Summary:
     peak_bytes: int
     signal: int = 0
     best: Chosen | None = None
+    before: dict[str, float] = dataclasses.field(default_factory=dict)
+    did_harm: bool = False
 
     def __str__(self) -> str:
         if self.signal:
@@ -34,9 +40,17 @@ class Summary:
         lines = [f"Trained {self.steps:,} steps in {self.workdir}"]
         for name, value in self.metrics.items():
             if re.fullmatch(_SHOWN, name) and value is not None:
-                lines.append(f"  {name} = {value:.4f}")
+                lines.append(f"  {name} = {value:.4f}{self._earlier(name)}")
         if self.best:
             step, metric, value = self.best
-            lines.append(f"  best: step {step:,}, with {metric} = {value:.4f}")
+            lines.append(
+                f"  best: step {step:,}, with {metric} = {value:.4f}{self._earlier(metric)}"
+            )
+        if self.did_harm:
+            lines.append("  Training did harm: model_init is better than every checkpoint.")
         lines.append(f"  step memory = {units.memory(self.peak_bytes)} per device (compiled)")
         return "\n".join(lines)
+
+    def _earlier(self, metric: str) -> str:
+        value = self.before.get(metric)
+        return "" if value is None else f" ({value:.4f} before training)"

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import logging
 import os
 from collections.abc import Iterator, Sequence
 
@@ -23,6 +24,7 @@ from jaxmem.runtime.devices import start as start_devices
 from jaxmem.step.state import Controls, Metrics
 from jaxmem.workdir import claim, runs
 
+_log = logging.getLogger(__name__)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -40,7 +42,8 @@ def run(
         change_config: Whether a resume may alter the run.
 
     Returns:
-        The `workdir`, the `steps` done, and the last value of each of the `metrics`.
+        The `workdir`, the `steps` done, and the last value of each of the `metrics`. With
+        a `model_init`, `before` has the evaluators' metrics before training.
     """
     config = override(config, {})
     path = os.fspath(workdir or claim.fresh_name(config.trainer))
@@ -96,10 +99,15 @@ class _Loop:
         self._state = start.state()
         self._inputs = start.inputs
         self._first = start.done
-        check_keep_best(run, compiled.metric_names, evaluation, self._state, start.done)
+        evaluates_first = not start.done and bool(evaluation.due(0))
+        if not evaluates_first:
+            names = evaluation.metric_names(start.done, self._state)
+            check_keep_best(run, compiled.metric_names, names)
         token = start.write_config()
         self._logbook = Logbook(run, start.done, stack)
         self._logbook.record_setup(compiled.plan.peak_bytes or 0)
+        if evaluates_first:
+            self._evaluate_start()
         self._best = BestSoFar(run, self._logbook)
         if start.done and not self._logbook.has_evaluation():
             self._make_up_evaluation(start.done)
@@ -136,7 +144,24 @@ class _Loop:
 
         self._saver.finish()  # While a signal still cannot cut it short.
         peak_bytes = self._compiled.plan.peak_bytes or 0
-        return Summary(run.path, done, self._logbook.latest, peak_bytes, signal, self._best.chosen)
+        return Summary(
+            run.path,
+            done,
+            self._logbook.latest,
+            peak_bytes,
+            signal,
+            best=self._best.chosen,
+            before=self._logbook.before,
+            did_harm=self._best.did_harm,
+        )
+
+    def _evaluate_start(self) -> None:
+        """Writes the line of step 0. Its device peak shows what the evaluators alone have taken."""
+        _log.info("Evaluating model_init before the first step.")
+        metrics = self._evaluation.run(0, self._state)
+        self._logbook.write(0, metrics | memory.in_use(self._run.step), upload_now=False)
+        self._logbook.publish_last_line()
+        check_keep_best(self._run, self._compiled.metric_names, [metrics])
 
     def _log(
         self, done: int, metrics: Metrics, controls: Controls, progress: Progress, saving: bool

@@ -78,6 +78,12 @@ class Best:
                 with contextlib.suppress(json.JSONDecodeError):  # Cut short by a kill.
                     self.note(json.loads(line))
 
+    def is_start_better(self, step: int) -> bool:
+        """Whether the weights had a better value before training than at `step`."""
+        if not (0 in self.values and step in self.values):
+            return False
+        return self.sign * self.values[0] > self.sign * self.values[step]
+
     def among(self, steps: Iterable[int]) -> int:
         """Returns the earliest of these steps that has the best value, or 0 if none has any."""
         scored = sorted(step for step in steps if step in self.values)

@@ -174,6 +174,13 @@ def chosen_step(workdir: epath.Path, which: str) -> int:
     step = best.among(steps)
     if not step:
         raise UserError(f"No checkpoint in {workdir} has a value of {best.name} yet. {listing}")
+    if best.is_start_better(step):
+        raise UserError(
+            f"The best weights of {workdir} are those of its model_init: {best.name} was "
+            f"{best.values[0]:.4g} before training, and at best {best.values[step]:.4g} since. "
+            f"Use model_init itself, or give --step {step} for the best checkpoint, which export "
+            "can --blend with it."
+        )
     return step
 
 

@@ -22,6 +22,7 @@ class MetricWriter:
 
     Attributes:
         latest: The last value of every metric so far.
+        before: The line of step 0, if the weights were evaluated before training.
         last_line: The metrics of the last step that was logged.
     """
 
@@ -29,14 +30,16 @@ class MetricWriter:
         self._path = workdir / "metrics.jsonl"
         self.latest: dict[str, Any] = {}
         self.last_line: dict[str, Any] = {}
+        self.before: dict[str, Any] = {}
         self._events: EventsWriter | None = None  # Only the leading process has one.
         if not hosts.leads():
             return
         self._forget_after(start)
         # Not the SummaryWriter, whose thread dies on a full disk and then blocks its caller.
         self._events = EventsWriter(str(workdir / "events"), f".{time.time_ns()}")
-        self._event(start + 1, file_version="brain.Event:2")
-        self._event(start + 1, session_log=event_pb2.SessionLog(status="START"))
+        first = start + 1 if start else 0
+        self._event(first, file_version="brain.Event:2")
+        self._event(first, session_log=event_pb2.SessionLog(status="START"))
 
     def _forget_after(self, start: int) -> None:
         """Rewrites the file with only the lines up to step `start`, and takes those in."""
@@ -50,15 +53,20 @@ class MetricWriter:
                 continue
             if not isinstance(record, dict) or "step" not in record:
                 raise UserError(f"{workdir} has the metrics.jsonl of something else. Move it away.")
-            if record["step"] <= start:
+            if start and record["step"] <= start:  # With no checkpoint, it is a new run.
                 kept.append(line + "\n")
                 self.latest |= record
-                self.last_line = record
+                self._take(record)
         write_atomically(self._path, "".join(kept))
+
+    def _take(self, line: dict[str, Any]) -> None:
+        self.last_line = line
+        if line["step"] == 0:
+            self.before = line
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         """Appends one line."""
-        self.last_line = {"step": step, **self._note(step, metrics)}
+        self._take({"step": step, **self._note(step, metrics)})
         if self._events:
             with self._path.open("a") as file:
                 file.write(json.dumps(self.last_line) + "\n")

@@ -224,3 +224,20 @@ def test_a_shortened_softmax_run_works_in_the_zero_shot_pipeline(models, form, t
     found, original = ([score for _, score in pairs] for pairs in scores)
     np.testing.assert_allclose(found, original, rtol=0.1)
     assert json.loads((out / "tokenizer_config.json").read_text())["model_max_length"] == 16
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("form", ["clip", "siglip"])
+def test_an_export_carries_a_greater_length(models, form, tmp_path):
+    import transformers as hf
+
+    run = untrained_run(tmp_path / "run", f"model={models / form},max_len=100")
+    out = tmp_path / "out"
+    export(run, "hf", str(out))
+    assert hf.AutoConfig.from_pretrained(out).text_config.max_position_embeddings == 100
+    processor = hf.AutoProcessor.from_pretrained(out)
+    ids = processor(text=TEXTS, padding="max_length", truncation=True, return_tensors="np")
+    assert ids["input_ids"].shape == (len(TEXTS), 100)
+    expected = jaxmem.load(run).embed_texts(TEXTS)
+    np.testing.assert_allclose(text_embeddings(out, TEXTS), expected, atol=1e-5)
+    np.testing.assert_allclose(jaxmem.load(out).embed_texts(TEXTS), expected, atol=1e-5)

@@ -104,7 +104,7 @@ def our_metrics(folder, model, workdir, changes):
     config = f"--config=configs/siglip_finetune.py:model={folder / model}"
     overrides = flags(RECIPE | setting | changes)
     assert train.main([config, *overrides, "--fake_devices=4", f"--workdir={workdir}"]) == 0
-    lines = read_metrics(workdir)
+    lines = [line for line in read_metrics(workdir) if line["step"]]
     return lambda name: np.array([line[name] for line in lines if name in line])
 
 
