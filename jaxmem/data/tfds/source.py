@@ -11,6 +11,7 @@ from typing import Any
 import filelock
 import numpy as np
 import tensorflow_datasets as tfds
+from tensorflow_datasets.core import read_only_builder
 from tensorflow_datasets.proto import tf_example_pb2
 
 from jaxmem.data.order import Blocks
@@ -191,11 +192,26 @@ def _feature_names(feature: Any, prefix: str = "") -> Iterator[str]:
 
 def _builder(name: str, data_dir: str | None) -> tfds.core.DatasetBuilder:
     try:
-        return tfds.builder(name, data_dir=data_dir, try_gcs=False)
+        with contextlib.redirect_stdout(io.StringIO()):  # TFDS says there how to get TensorFlow.
+            return _builder_or_files(name, data_dir)
     except tfds.core.DatasetNotFoundError:
         raise unknown("data set", name, tfds.list_builders(with_community_datasets=False)) from None
     except (AssertionError, ImportError, OSError, TypeError, ValueError) as error:
         raise UserError(f"Cannot open the data set {name!r}: {error}") from None
+
+
+def _builder_or_files(name: str, data_dir: str | None) -> tfds.core.DatasetBuilder:
+    """The code of some data sets, such as COCO's, needs TensorFlow. Their prepared files do not."""
+    try:
+        return tfds.builder(name, data_dir=data_dir, try_gcs=False)
+    except ImportError as error:
+        with contextlib.suppress(tfds.core.DatasetNotFoundError):
+            return read_only_builder.builder_from_files(name, data_dir=data_dir)
+        raise UserError(
+            f"{name} is not prepared in {data_dir or 'the default data_dir'}, and preparing it "
+            "needs a package that is missing here. Name its folder in data.data_dir, or run "
+            f"`tfds build {name} --file_format=array_record` where that is installed. {error}"
+        ) from None
 
 
 def _is_prepared(builder: tfds.core.DatasetBuilder) -> bool:
