@@ -15,6 +15,7 @@ _ONLY_VALUE = {
     "rep_size": False,
 }
 _BERT_VARIANTS = {"base": "B", "large": "L"}
+_BERT_IDS = 30_522
 _BERT_BASE = "google-bert/bert-base-uncased"
 _TENSORFLOW_BERTS = {  # The same models, on Hugging Face.
     "gs://vit_models/lit/bert/uncased_L-12_H-768_A-12": _BERT_BASE,
@@ -63,7 +64,7 @@ def _bert_keys(text: dict[str, Any]) -> dict[str, Any]:
     size = str(text.pop("config", "base"))
     if size not in _BERT_VARIANTS:
         raise unknown("model.text.config", size, _BERT_VARIANTS)
-    return dict(form="bert", variant=_BERT_VARIANTS[size], vocab_size=30_522, dropout=0.1) | text
+    return dict(form="bert", variant=_BERT_VARIANTS[size], vocab_size=_BERT_IDS, dropout=0.1) | text
 
 
 def _use_hugging_face(config: dict[str, Any]) -> None:
@@ -75,7 +76,14 @@ def _use_hugging_face(config: dict[str, Any]) -> None:
         source = init[key] = _TENSORFLOW_BERTS[source]
 
     def vocabulary(match: re.Match[str]) -> str:
-        return repr(source if source and kind(source) == "hf" else _BERT_BASE)
+        if source and kind(source) == "hf":
+            return repr(source)
+        if source and config["model"]["text"].get("vocab_size") != _BERT_IDS:
+            raise UserError(
+                f"{source} has another vocabulary than {match[0]}. Give its own as vocab_path, in "
+                "input.pp and in each evaluator's pp_txt."
+            )
+        return repr(_BERT_BASE)
 
     for section in _section(config, "input"), *_evaluators(config).values():
         for name in "pp", "pp_txt":

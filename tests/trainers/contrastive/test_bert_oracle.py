@@ -28,7 +28,9 @@ def embed(model, part, source, batch):
     trainer = build_trainer(override(dict(trainer="contrastive", model=model), {}))
     shapes = jax.eval_shape(trainer.init, jax.random.key(0))
     variables = trainer.load_pretrained(shapes, {part: source})
-    return np.asarray(trainer.predict[part](variables, batch, Context()))
+    name = "img" if part == "image" else "txt"
+    inputs = jax.device_put((variables._replace(params={name: variables.params[name]}), batch))
+    return np.asarray(trainer.predict[part](*inputs, Context()))
 
 
 def assert_same_directions(ours, theirs):

@@ -19,7 +19,7 @@ from support import (
 import jaxmem
 from jaxmem import trees
 from jaxmem.config import load_config
-from jaxmem.data import parse_pp
+from jaxmem.data import open_source, parse_pp
 from jaxmem.errors import UserError
 from jaxmem.models import BertTower
 from jaxmem.step.builder import Step
@@ -196,6 +196,7 @@ def test_each_tower_is_loaded_without_its_head(folder):
         ({"model_load.txt_load_kw.dont_load": ["("]}, "not a regex"),
         ({"model.text.vocab_size": 99, "model.text.epsilon": 0.1}, "size=14 --config.model.text.e"),
         ({"model.text.pool_type": "last"}, "first or mean"),
+        ({"model_init.text": "lit.npz"}, "another vocabulary"),
         ({"model.text.config": "huge"}, "model.text.config"),
     ],
 )
@@ -216,6 +217,19 @@ def test_other_text_models_are_refused(folder, tmp_path, name, config, message):
     (tmp_path / name).write_text(json.dumps(config))
     with pytest.raises(UserError, match=f"{tmp_path} is .*{message}"):
         pretrained(lit_config(folder, {"model_init.text": str(tmp_path)}))
+
+
+def test_prepared_data_is_read_though_its_code_needs_tensorflow(tmp_path, monkeypatch):
+    data = dict(name="tiny_captions", split="test", data_dir=str(tmp_path))
+    open_source(data)
+
+    def info_of_coco(self):
+        raise ModuleNotFoundError("No module named 'tensorflow'")
+
+    monkeypatch.setattr(TinyCaptions, "_info", info_of_coco)
+    assert len(open_source(data | dict(caption_key="captions/text"))[0]["caption"]) == 2
+    with pytest.raises(UserError, match="tfds build tiny_captions"):
+        open_source(data | dict(data_dir=str(tmp_path / "empty")))
 
 
 @pytest.mark.full
