@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxmem.models.layers import Keys, dropout, fold
 from jaxmem.models.stacks import Gather
@@ -206,8 +206,10 @@ def sincos2d(grid: Sequence[int], width: int) -> Float[np.ndarray, "patches widt
     return np.hstack([np.sin(columns), np.cos(columns), np.sin(rows), np.cos(rows)])
 
 
-def _prepend(learned: Float[Array, "1 count width"], x: Tokens) -> Float[Array, "batch all width"]:
-    return jnp.concatenate([jnp.tile(learned.astype(x.dtype), (len(x), 1, 1)), x], axis=1)
+def _prepend(
+    learned: Float[ArrayLike, "1 count width"], x: Tokens
+) -> Float[Array, "batch all width"]:
+    return jnp.concatenate([jnp.tile(jnp.asarray(learned, x.dtype), (len(x), 1, 1)), x], axis=1)
 
 
 def _drop_patches(x: Tokens, share: float, keys: Keys) -> Float[Array, "batch kept width"]:

@@ -12,6 +12,7 @@ import jaxmem.eval
 from jaxmem import trees
 from jaxmem.errors import UserError
 from jaxmem.loop import memory
+from jaxmem.planner.row import MARGINS
 
 
 def evaluate(overrides, *more):
@@ -61,7 +62,7 @@ def test_mistakes(run, tmp_path):
 def test_an_evaluator_that_cannot_fit_is_refused_unless_forced(run, monkeypatch, capsys):
     workdir, npz, evals = run
     weights = sum(x.nbytes for x in np.load(npz).values())
-    monkeypatch.setattr(memory, "capacity_of", lambda _: int(weights * 1.3))
+    monkeypatch.setattr(memory, "capacity_of", lambda _: int(weights * 1.04 / (1 - MARGINS["cpu"])))
     with pytest.raises(UserError, match=r"evals\.x needs .* --config\.memory\.microbatch"):
         evaluate(evals, "--workdir", workdir)
     evaluate(evals, "--workdir", workdir, "--force")
