@@ -90,7 +90,8 @@ def test_fit_finds_a_microbatch_for_the_evaluator(greedy, tmp_path):
     rows = rows_of(greedy, tmp_path, f"--budget={12 / 1024}", "--fit")
     (answer,) = [row for row in rows if row["answer"]]
     assert answer["settings"]["memory.microbatch"] in (2, 4, 8)
-    assert 0.4 * 0.8 * 12 * MIB < answer["eval_bytes"] <= 0.8 * 12 * MIB
+    limit = (1 - Row("cpu", 1).margin) * 12 * MIB
+    assert 0.4 * limit < answer["eval_bytes"] <= limit
 
 
 @pytest.mark.parametrize("start", [1, 64, 4096])
@@ -98,7 +99,7 @@ def test_the_largest_batch_is_that_of_the_evaluator(start):
     def compiled(size):
         row = Row("cpu", 1, peak_bytes=1000 + size, eval_bytes=1000 + 70 * min(size, 256))
         row.parts = {"activations_and_temporaries": size}
-        row.judge(10_000)
+        row.judge(round(8000 / (1 - row.margin)))
         return row
 
     rows = max_batch.probe(compiled, start)

@@ -178,7 +178,7 @@ def test_a_run_that_fits_is_not_sharded_and_has_runners_up(search):
     ("state", "budget", "offload"),
     [
         (400_000, 3 * 10**6, "none"),
-        (1000, 33_000, "inputs"),
+        (1000, 31_200, "inputs"),
         (4 * 10**6, 2 * 10**6, "optimizer"),
         (80_000, 25_800, "inputs+activations+optimizer"),
     ],
