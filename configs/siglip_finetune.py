@@ -7,6 +7,7 @@ Arguments, as in siglip_finetune.py:model=google/siglip2-base-patch16-224,lock_i
               open_clip), a checkpoint of open_clip's, a .npz or a workdir
   res         another image size than the model's
   max_len     another number of tokens than the model's; more interpolates its positions
+  max_patches NaFlex's budget of patches, for any model; 0 is a fixed resolution
   lock_image  trains the text tower only
 """
 
@@ -14,9 +15,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxmem.config import base_config, parse_arg
+from jaxmem import model_keys
+from jaxmem.config import Number, base_config, checked, parse_arg
 from jaxmem.errors import UserError
-from jaxmem.weights import describe, split_pp
+from jaxmem.weights import describe, split_pp, with_budget
 
 _DEFAULT = "google/siglip-base-patch16-224"
 _DEFAULT_VALUES: dict[str, Any] = dict(  # Written out, so that planning needs no network.
@@ -27,7 +29,7 @@ _DEFAULT_VALUES: dict[str, Any] = dict(  # Written out, so that planning needs n
 
 
 def get_config(arg: str | None = None) -> ConfigDict:
-    args = parse_arg(arg, model=_DEFAULT, res=0, max_len=0, lock_image=False)
+    args = parse_arg(arg, model=_DEFAULT, res=0, max_len=0, max_patches=None, lock_image=False)
     released = _DEFAULT_VALUES if args.model == _DEFAULT else describe(args.model)
     if "form" not in released.get("model", ()):
         raise UserError(f"{args.model} is not an image-text model. Give SigLIP or CLIP weights.")
@@ -40,6 +42,11 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.loss.duplicates = "ignore"  # Or examples with one caption would be pushed apart.
 
     image, text = split_pp(released["input"]["pp"], args.res, args.max_len)
+    if args.max_patches is not None:
+        budget = checked("max_patches", args.max_patches, Number(0))
+        patch_size, _ = model_keys.patch_size(config.model)
+        config.model.image.max_patches = budget
+        image = with_budget(image, budget, patch_size, config.model.image.res)
     config.input.pp = f'{image}|{text}|keep("image","labels")'
     config.input.batch_size = 64
     config.input.data.holdout = 0.1

@@ -7,7 +7,7 @@ from jaxmem.config.keys import size
 from jaxmem.config.levers import offloaded
 from jaxmem.config.values import checked
 from jaxmem.errors import UserError, unknown
-from jaxmem.models import Compute
+from jaxmem.models import Compute, patches
 from jaxmem.models.transformer import VARIANTS
 from jaxmem.trainer import Batch
 
@@ -19,6 +19,7 @@ __all__ = [
     "check_tokens",
     "compute",
     "grid",
+    "image_shape",
     "patch_size",
     "resolution",
     "sizes",
@@ -110,6 +111,15 @@ def grid(model: ConfigDict) -> tuple[int, int]:
     height, width = resolution(model)
     patch_height, patch_width = patch_size(model)
     return height // patch_height, width // patch_width
+
+
+def image_shape(model: ConfigDict) -> tuple[int, int, int]:
+    """Returns the shape of one input: a picture, or with `max_patches` a list of patches."""
+    image, _ = _tower(model, "image")
+    if image.get("max_patches"):
+        height, width = patch_size(model)
+        return image.max_patches, height * width + patches.MARKS, 3
+    return *resolution(model), 3
 
 
 def _pair(key: str, value: object) -> tuple[int, int]:

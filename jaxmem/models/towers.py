@@ -1,6 +1,7 @@
 """The image and text towers, in SigLIP's form and in CLIP's."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import chex
@@ -9,8 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxmem.errors import UserError
+from jaxmem.models import patches
 from jaxmem.models.layers import Keys, dropout, fold
 from jaxmem.models.stacks import Gather
 from jaxmem.models.transformer import Encoder, Inits, MAPHead, Tokens, Transformer
@@ -72,6 +76,8 @@ class ImageTower(nn.Module):
         posemb: `learn`, or `sincos2d` for fixed waves.
         registers: The number of learned tokens that take part in attention, but not in pooling.
         final_norm: Where the last norm is: `before_pool`, `after_pool` or `none`.
+        flexible_grid: For NaFlex, the rows and columns of learned positions, which are resized to
+            each image's. The tower then takes lists of `patches`, of any length, and drops none.
     """
 
     spec: Transformer
@@ -84,6 +90,7 @@ class ImageTower(nn.Module):
     posemb: str = "learn"
     registers: int = 0
     final_norm: str = "before_pool"
+    flexible_grid: tuple[int, int] | None = None
 
     @nn.compact
     def __call__(
@@ -105,15 +112,12 @@ class ImageTower(nn.Module):
         embedding = PatchEmbedding(
             spec, self.patch_size, use_bias=not self.clip, kernel_init=kernel_init, name="embedding"
         )
-        x = embedding(image)
-        if self.posemb == "sincos2d":
-            grid = np.floor_divide(image.shape[1:3], self.patch_size).tolist()
-            x += sincos2d(grid, width).astype(x.dtype)
+        lengths = None
+        if self.flexible_grid:
+            x, lengths = self._embed_patches(embedding, image, self.flexible_grid)
         else:
-            position_init = _normal(self.posemb_std or width**-0.5)
-            x += self.param("pos_embedding", position_init, (1, *x.shape[1:])).astype(x.dtype)
-        if self.patch_dropout and keys is not None:
-            x = _drop_patches(x, self.patch_dropout, fold(keys, 0))
+            x = self._embed_picture(embedding, image, keys)
+        patch_count = x.shape[1]
         if self.registers:
             registers = self.param("registers", _normal(0.02), (1, self.registers, width))
             x = _prepend(registers, x)
@@ -127,20 +131,59 @@ class ImageTower(nn.Module):
             x = spec.norm("pre_norm")(x)
         x = dropout(x, spec.dropout, fold(keys, 1))
         encoder = Encoder(spec, final_norm=self.final_norm == "before_pool", name="Transformer")
-        x = encoder(x, keys=fold(keys, 2), gather=gather)
+        valid = None if lengths is None else lengths + (x.shape[1] - patch_count)
+        x = encoder(x, valid, keys=fold(keys, 2), gather=gather)
         if self.registers and self.pool_type not in ("tok", "tok_gap"):
             x = x[:, self.registers :]
         if self.pool_type == "map":
-            x = MAPHead(spec)(x)
+            x = MAPHead(spec)(x, lengths)
         elif self.pool_type == "tok_gap":
-            x = jnp.concatenate([x[:, 0], x[:, 1 + self.registers :].mean(axis=1)], axis=1)
+            x = jnp.concatenate([x[:, 0], _mean(x[:, 1 + self.registers :], lengths)], axis=1)
         elif self.pool_type == "gap":
-            x = x.mean(axis=1)
+            x = _mean(x, lengths)
         else:
             x = x[:, 0]
         if self.final_norm == "after_pool":
             x = spec.norm("pooled_norm")(x)
         return _project(x, self.out_dim, spec, self.clip)
+
+    @nn.nowrap
+    def _embed_picture(self, embedding: PatchEmbedding, image: jax.Array, keys: Keys) -> Tokens:
+        x = embedding(image)
+        if self.posemb == "sincos2d":
+            grid = np.floor_divide(image.shape[1:3], self.patch_size).tolist()
+            x += sincos2d(grid, self.spec.width).astype(x.dtype)
+        else:
+            x += self._positions(x.shape[1], x.dtype)
+        if self.patch_dropout and keys is not None:
+            x = _drop_patches(x, self.patch_dropout, fold(keys, 0))
+        return x
+
+    @nn.nowrap
+    def _embed_patches(
+        self, embedding: PatchEmbedding, listed: patches.Patches, grid: tuple[int, int]
+    ) -> tuple[Tokens, Int[Array, " batch"]]:
+        """Returns the tokens, and how many of each image's come before its padding."""
+        n, count, marked_pixels, channels = listed.shape
+        p, q = self.patch_size
+        if marked_pixels != p * q + patches.MARKS:
+            raise UserError(
+                f"A NaFlex model takes patches, but got images of the shape {listed.shape[1:]}. "
+                f"Resize with resize_to_patches(max_patches,{p}) in every pp string."
+            )
+        column = listed[:, :, : p * q].reshape(n, count * p, q, channels)  # One patch wide.
+        x = embedding(column)
+        table = self._positions(math.prod(grid), x.dtype).reshape(*grid, -1)
+        grids = patches.read_grids(listed)
+        # Its weights are made again for the backward pass, so that none wait for it.
+        resize = jax.checkpoint(patches.resized_positions, static_argnums=(2,))
+        return x + resize(table, grids, count), grids.lengths
+
+    @nn.nowrap
+    def _positions(self, count: int, dtype: DTypeLike) -> Float[Array, "1 count width"]:
+        width = self.spec.width
+        init = _normal(self.posemb_std or width**-0.5)
+        return jnp.asarray(self.param("pos_embedding", init, (1, count, width)), dtype)
 
 
 class TextTower(nn.Module):
@@ -212,10 +255,16 @@ def _prepend(
     return jnp.concatenate([jnp.tile(jnp.asarray(learned, x.dtype), (len(x), 1, 1)), x], axis=1)
 
 
+def _mean(x: Tokens, lengths: Int[Array, " batch"] | None) -> Float[Array, "batch width"]:
+    if lengths is None:
+        return x.mean(axis=1)
+    return x.mean(axis=1, where=jnp.arange(x.shape[1])[:, None] < lengths[:, None, None])
+
+
 def _drop_patches(x: Tokens, share: float, keys: Keys) -> Float[Array, "batch kept width"]:
-    patches = x.shape[1]
-    kept = max(1, int(patches * (1 - share)))
-    order = jax.vmap(lambda key: jax.random.permutation(key, patches))(keys)
+    count = x.shape[1]
+    kept = max(1, int(count * (1 - share)))
+    order = jax.vmap(lambda key: jax.random.permutation(key, count))(keys)
     return jnp.take_along_axis(x, order[:, :kept, None], axis=1)
 
 

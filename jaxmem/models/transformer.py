@@ -231,10 +231,10 @@ class MAPHead(nn.Module):
     spec: Transformer
 
     @nn.compact
-    def __call__(self, x: Tokens) -> Float[Array, "batch width"]:
+    def __call__(self, x: Tokens, valid: Valid = None) -> Float[Array, "batch width"]:
         spec = self.spec
         probe = self.param("probe", _XAVIER, (1, 1, spec.width))
         probe = jnp.broadcast_to(probe, (len(x), 1, spec.width))
-        y = Attention(spec, name="MultiHeadDotProductAttention_0")(probe, x)
+        y = Attention(spec, name="MultiHeadDotProductAttention_0")(probe, x, valid)
         y += MlpBlock(spec)(spec.norm("LayerNorm_0")(y))
         return y[:, 0]

@@ -6,7 +6,7 @@ from jaxmem.weights.positions import fit_positions, resize_grid
 from jaxmem.weights.pretrained import read_pretrained, split_source
 from jaxmem.weights.processors import image_pp, image_processor, write_processor
 from jaxmem.weights.saved import describe, kind, read_run, run_config
-from jaxmem.weights.saved_pp import inference_pp, split_pp
+from jaxmem.weights.saved_pp import inference_pp, split_pp, with_budget
 from jaxmem.weights.tokenizer_json import write_tokenizer
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "run_config",
     "split_pp",
     "split_source",
+    "with_budget",
     "write_json",
     "write_processor",
     "write_tensors",

@@ -160,7 +160,7 @@ def _check_model(export: Repo, base: Repo, trainer: str) -> bool:
     for key in sorted(differing):
         if key.endswith(_CONVENTIONS):
             raise _refusal(f"it has {key}={ours.get(key)}, but {base} has {theirs.get(key)}")
-    return bool(differing - {"input.pp"})
+    return bool(differing - {"input.pp", "model.image.max_patches"})  # The processor has those.
 
 
 def _counterparts(wanted: Arrays, base: Repo) -> Arrays:

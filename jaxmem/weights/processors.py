@@ -36,9 +36,12 @@ _CLASSES: dict[str, dict[str, Any]] = {
     "CLIP": _CLIP,
     "DeiT": _SQUASH | dict(resample=3, size=256, do_center_crop=True),
     "Siglip": _SQUASH | dict(resample=3),
+    "Siglip2": _SQUASH | dict(resample=2, max_num_patches=256, patch_size=16),
     "ViT": _SQUASH | dict(resample=2),
 }
-_CLASS_OF_MODEL = dict(clip="CLIP", dinov2="Bit", ijepa="ViT", siglip="Siglip", vit="ViT")
+_CLASS_OF_MODEL = dict(
+    clip="CLIP", dinov2="Bit", ijepa="ViT", siglip="Siglip", siglip2="Siglip2", vit="ViT"
+)
 _KNOWN_SWITCHES = {*_STEPS, "do_center_crop", "do_convert_rgb", "do_reduce_labels"}
 
 
@@ -56,6 +59,7 @@ def image_pp(repo: Repo, *, crops: bool = False, resample: int = 3) -> str:
     config: dict[str, Any] = _STEPS | defaults | stored
     if config.get("use_square_size") and defaults is _CLIP:
         config["size"] = dict(height=224, width=224)
+    budget = config.pop("max_num_patches") if name == "Siglip2" else None
     _check_settings(config, f"The {name}ImageProcessor of {repo.source}")
 
     ops = ["decode"]
@@ -64,7 +68,9 @@ def image_pp(repo: Repo, *, crops: bool = False, resample: int = 3) -> str:
         how = f"method={_METHODS[config['resample']]!r},antialias=True"
         if isinstance(size, int) and defaults["do_center_crop"] and name != "DeiT":
             size = {"shortest_edge": size}
-        if isinstance(size, dict) and size.get("shortest_edge"):
+        if budget is not None:
+            ops.append(f"resize_to_patches({budget},{config['patch_size']},{how})")
+        elif isinstance(size, dict) and size.get("shortest_edge"):
             ops.append(f"resize_small({size['shortest_edge']},{how})")
         else:
             ops.append(f"resize({_sides(size)},{how})")
@@ -148,6 +154,8 @@ def write_processor(
     """
     config = image_processor(spec, res)
     family = cropping if config["do_center_crop"] else resizing
+    if "max_num_patches" in config:
+        family = "Siglip2"
     config["image_processor_type"] = f"{family}ImageProcessor"
     write_json(folder / "preprocessor_config.json", config | settings)
 
@@ -160,9 +168,15 @@ def image_processor(spec: str, res: tuple[int, int]) -> dict[str, Any]:
     height, width = res
     size = dict(height=height, width=width)
     config: dict[str, Any] = dict(size=size, resample=2, do_center_crop=False)
+    is_naflex = any(call.name == "resize_to_patches" for call in calls)
     for call in resizing_first(calls, res):
+        if is_naflex and call.name in ("resize", "resize_small", "central_crop"):
+            raise UserError(f"NaFlex's image processor cannot do {call}. Use --format npz.")
         if call.name in ("resize", "resize_small"):
             config |= _resize_settings(call, res)
+        elif call.name == "resize_to_patches":
+            sizes = dict(max_num_patches=call.size, patch_size=call.options["patch_size"])
+            config = sizes | dict(resample=_resample(call), do_center_crop=False)
         elif call.name == "central_crop":
             if call.size is not None and _height_and_width(call.size) == res:
                 config |= dict(do_center_crop=True, crop_size=size)
@@ -214,8 +228,8 @@ def resizing_first(calls: list[saved_pp.Call], res: tuple[int, int]) -> list[sav
     return calls
 
 
-def _resize_settings(call: saved_pp.Call, res: tuple[int, int]) -> dict[str, Any]:
-    """Returns a processor's `resample`, and its `size` where that is not the model's."""
+def _resample(call: saved_pp.Call) -> int:
+    """Returns Pillow's number for the method of a resize."""
     numbers = {name: number for number, name in _METHODS.items()}
     method = call.options["method"]
     if method not in numbers:
@@ -226,7 +240,12 @@ def _resize_settings(call: saved_pp.Call, res: tuple[int, int]) -> dict[str, Any
             "resized images will differ a little.",
             call,
         )
-    settings: dict[str, Any] = dict(resample=numbers[method])
+    return numbers[method]
+
+
+def _resize_settings(call: saved_pp.Call, res: tuple[int, int]) -> dict[str, Any]:
+    """Returns a processor's `resample`, and its `size` where that is not the model's."""
+    settings: dict[str, Any] = dict(resample=_resample(call))
     if call.name == "resize_small":
         settings["size"] = dict(shortest_edge=call.size)
     elif _height_and_width(call.size) != res:

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxmem.data import pp
@@ -22,8 +22,8 @@ _DROPPED = (
     "flatten",
     "onehot",
 )
-_RESIZES = ("resize", "resize_small", "resize_long", "resize_to_fit")
 _TOKENIZERS = ("tokenize", "bert_tokenize")
+_RESIZES = ("resize", "resize_small", "resize_long", "resize_to_fit", "resize_to_patches")
 _FRAMING = ("decode", "central_crop", *_RESIZES, *_CROPS)
 """Ops that choose which pixels a model sees, but not what their values mean."""
 _DETERMINISTIC = (
@@ -145,8 +145,14 @@ def _agrees(evaluated: list[Call], trained: list[Call]) -> bool:
         return True
     if any(call.name in _CROPS for call in evaluated):
         return False
+    if _budgets(evaluated) != _budgets(trained):
+        return False
     added = {call.name for call in evaluated} - {call.name for call in trained}
     return added.issubset(_FRAMING) and _scaling(evaluated) == _scaling(trained)
+
+
+def _budgets(ops: list[Call]) -> list[int]:
+    return [call.size for call in ops if call.name == "resize_to_patches"]
 
 
 def _scaling(ops: list[Call]) -> list[tuple[str, dict[str, Any]]]:
@@ -192,6 +198,26 @@ def _without_randomness(call: Call) -> str:
     if size:
         ops.append(f"resize({size},{call.options['method']!r},{call.options['antialias']})")
     return "|".join(ops)
+
+
+def with_budget(spec: str, max_patches: int, patch_size: int, res: int | Sequence[int]) -> str:
+    """Returns the image ops of `spec` for a budget of patches, or if that is 0 for the size `res`.
+
+    One resize, by the same method, takes the place of all that resize or crop.
+    """
+    ops = calls(spec, "image")
+    resizes = [call for call in ops if call.name in _RESIZES]
+    if not max_patches and all(call.name != "resize_to_patches" for call in resizes):
+        return "|".join(map(str, ops))
+    options = resizes[-1].options if resizes else {}
+    how = f"{options.get('method', 'bilinear')!r},{options.get('antialias', True)}"
+    resize = f"resize({res},{how})"
+    if max_patches:
+        resize = f"resize_to_patches({max_patches},{patch_size},{how})"
+    kept = [call for call in ops if call.name not in (*_RESIZES, "central_crop")]
+    before = [str(call) for call in kept if not call.definition.scales]
+    scaling = [str(call) for call in kept if call.definition.scales]
+    return "|".join([*before, resize, *scaling])
 
 
 def split_pp(spec: str, res: int = 0, max_len: int = 0) -> tuple[str, str]:

@@ -26,6 +26,11 @@ def _implied(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
         heads = shapes[f"{block}/MultiHeadDotProductAttention_0/query/kernel"][2]
         return dict(width=width, depth=depth, mlp_dim=mlp_dim, num_heads=heads)
 
+    if len(shapes["img/embedding/kernel"]) == 2:
+        raise UserError(
+            "jaxmem does not read big_vision's NaFlex files. Give the same model from Hugging "
+            "Face, such as google/siglip2-base-patch16-naflex."
+        )
     patch = shapes["img/embedding/kernel"][0]
     side = math.isqrt(shapes["img/pos_embedding"][1])
     res = 384 if (patch, side) == (14, 27) else patch * side  # So400m/14 ignores its last 6 pixels.

@@ -78,6 +78,10 @@ def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
 
 
 def _config_of(model: ConfigDict, logit_bias: bool) -> open_clip.Config:
+    if model.image.max_patches:
+        raise UserError(
+            "open_clip's layout is for a fixed resolution. For NaFlex, use --format hf."
+        )
     image, text = two_towers.towers(model, Compute())
     res = model_keys.resolution(model)
     return open_clip.config_of(image, text, res, model.text.max_len, logit_bias)

@@ -21,6 +21,7 @@ from . import (
     hf,
     hf_export,
     model_init,
+    naflex,
     npz,
     open_clip_layout,
     ported,
@@ -44,6 +45,7 @@ KEYS = {
 MODEL_NAMES = ["proj.image_text.two_towers"]
 DESCRIBERS = {
     "siglip": hf.describe,
+    "siglip2": hf.describe,
     "clip": hf.describe,
     "npz": npz.describe,
     "open_clip": open_clip_layout.describe,
@@ -59,12 +61,13 @@ translate_big_vision = ported.translate
 def build(config: ConfigDict) -> Trainer:
     model = config.model
     sigmoid = config.loss.kind == "sigmoid"
+    naflex.check(config)
     image_tower, text_tower = two_towers.towers(model, model_keys.compute(config))
     ids = duplicates.IDS if config.loss.duplicates == "ignore" else {}
     stored_image = parse_pp(config.input.pp).origin("image") or "image"
     watch = duplicates.Watch()
     example = {
-        "image": jax.ShapeDtypeStruct((*model_keys.resolution(model), 3), jnp.uint8),
+        "image": jax.ShapeDtypeStruct(model_keys.image_shape(model), jnp.uint8),
         "labels": jax.ShapeDtypeStruct((model.text.max_len,), jnp.int32),
         **ids,
     }

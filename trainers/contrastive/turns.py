@@ -5,6 +5,7 @@ the larger layers goes forward first, and backward last.
 """
 
 import functools
+import math
 import re
 from typing import Any
 
@@ -22,8 +23,7 @@ _BELOW_THE_STACK = "embedding/.*|pos_embedding"
 
 def image_is_larger(model: ConfigDict, image: ImageTower, text: TextTower) -> bool:
     """Whether a layer of the image tower holds more for an example than one of the text tower."""
-    height, across = model_keys.resolution(model)
-    patches = (height // image.patch_size[0]) * (across // image.patch_size[1])
+    patches = model.image.max_patches or math.prod(model_keys.grid(model))
     kept = patches * (1 - image.patch_dropout)
     return kept * image.spec.mlp_dim >= model.text.max_len * text.spec.mlp_dim
 

@@ -21,6 +21,7 @@ MODEL_KEYS = {
     "image": {
         **model_keys.IMAGE_KEYS,
         **_TOWER_KEYS,
+        "max_patches": Number(0, high=limits.WIDTH),  # 0 is a fixed resolution.
         "patch_dropout": Number(0.0, high=1),
         "pool_type": choice("default", "map", "gap", "tok"),
         "registers": Number(0, high=limits.WIDTH),
@@ -66,6 +67,7 @@ def towers(model: ConfigDict, compute: Compute) -> tuple[ImageTower, TextTower]:
         posemb_std=model.image.posemb_std,
         registers=model.image.registers,
         final_norm=model.image.final_norm,
+        flexible_grid=model_keys.grid(model) if model.image.max_patches else None,
     )
     if _form(model, "text") == "bert":
         return image_tower, _bert_tower(model.text, text, text_out)

@@ -62,7 +62,7 @@ def resize(size: Size, method: str = "bilinear", antialias: bool = False) -> Tra
     """Squashes to a square of side `size`, or to (height, width)."""
     sides = sides_of(size)
     _check_method(size, method)
-    return lambda image, rng: resampling.resize(_pixels(image), sides, method, antialias)
+    return lambda image, rng: resampling.resize(pixels_of(image), sides, method, antialias)
 
 
 @register("resize_small", inkey="image")
@@ -94,7 +94,7 @@ def _resize_side(
     _check_method(length, method)
 
     def transform(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        old = _pixels(image).shape[:2]
+        old = pixels_of(image).shape[:2]
         height, width = (max(1, rounding(length * side / pick(*old))) for side in old)
         images.check_size(width, height)  # A sliver would grow without bound.
         return resampling.resize(image, (height, width), method, antialias)
@@ -119,7 +119,7 @@ def resize_to_fit(
         raise ValueError(f"fill is one whole number from 0 to 255, or three, not {fill!r}.")
 
     def transform(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        old = _pixels(image).shape[:2]
+        old = pixels_of(image).shape[:2]
         ratios = np.divide(old, sides)
         ratio = ratios.max() if side == "longest" else ratios.min()
         height, width = (max(1, round(length / ratio)) for length in old)
@@ -158,7 +158,7 @@ def _crop(
     image: np.ndarray, sides: tuple[int, int] | None, offset: Callable[[int], int | np.integer]
 ) -> np.ndarray:
     """Cuts out a box. Along each axis, `offset` places it from the number of spare pixels."""
-    height, width = _pixels(image).shape[:2]
+    height, width = pixels_of(image).shape[:2]
     shorter = min(height, width)
     h, w = sides or (shorter, shorter)
     if h > height or w > width:
@@ -184,7 +184,7 @@ def inception_crop(
     finish = _resize_if_sized(size, method, antialias)
 
     def transform(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        height, width = _pixels(image).shape[:2]
+        height, width = pixels_of(image).shape[:2]
         left, top, right, bottom = box(height, width, rng)
         return finish(image[top:bottom, left:right], rng)
 
@@ -272,7 +272,7 @@ def flip_lr() -> Transform:
     """Mirrors half of the images."""
 
     def transform(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        pixels = _pixels(image)
+        pixels = pixels_of(image)
         return pixels[:, ::-1] if rng.random() < 0.5 else pixels
 
     return transform
@@ -285,7 +285,7 @@ def rand_augment(num_layers: int = 2, magnitude: float = 10) -> Transform:
         raise ValueError("num_layers is a count below 100, and magnitude is from 0 to 30.")
 
     def transform(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        if _pixels(image).dtype != np.uint8 or image.shape[2:] != (3,):
+        if pixels_of(image).dtype != np.uint8 or image.shape[2:] != (3,):
             raise UserError("The pp op randaug needs uint8 RGB. Put it before value_range.")
         return randaug.distort(image, num_layers, magnitude, rng)
 
@@ -297,7 +297,7 @@ def grayscale(keep_channels: bool = True) -> Transform:
     """Replaces RGB by its luma, in three channels or one."""
 
     def transform(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        luma = _pixels(image) @ np.array([[0.299], [0.587], [0.114]], np.float32)
+        luma = pixels_of(image) @ np.array([[0.299], [0.587], [0.114]], np.float32)
         if image.dtype.kind in "iu":
             luma = luma.round()
         return luma.astype(image.dtype).repeat(3 if keep_channels else 1, axis=-1)
@@ -319,7 +319,7 @@ def value_range(
         raise ValueError("in_min and in_max must differ.")
 
     def transform(image: Any) -> Any:
-        share = (_pixels(image).astype(np.float32) - in_min) / (in_max - in_min)
+        share = (pixels_of(image).astype(np.float32) - in_min) / (in_max - in_min)
         if clip_values:
             share = share.clip(0, 1)
         return vmin + share * (vmax - vmin)
@@ -335,7 +335,7 @@ def normalize(mean: float | Sequence[float], std: float | Sequence[float]) -> Ca
         raise ValueError(f"mean must be finite and std positive, not {mean!r} and {std!r}.")
     if any(x.shape not in ((), (1,), (3,)) for x in (centre, spread)):
         raise ValueError("mean and std are each one number, or three for red, green and blue.")
-    return lambda image: (_pixels(image).astype(np.float32) - centre) / spread
+    return lambda image: (pixels_of(image).astype(np.float32) - centre) / spread
 
 
 @register("vgg_value_range", inkey="image", scales=True)
@@ -361,7 +361,7 @@ def _encoded(data: object) -> bytes:
     return data
 
 
-def _pixels(image: Any) -> Any:
+def pixels_of(image: Any) -> Any:
     """Returns an image unchanged, if it is an array of NumPy or of JAX."""
     if not hasattr(image, "ndim"):
         raise UserError(

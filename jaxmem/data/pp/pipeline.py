@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmem.data.pp import ops_general, ops_image, ops_text  # noqa: F401  They register.
+from jaxmem.data.pp import ops_general, ops_image, ops_patches, ops_text  # noqa: F401
 from jaxmem.data.pp.registry import Definition, Op, lookup
 from jaxmem.data.source import Example
 from jaxmem.errors import UserError
@@ -46,6 +46,7 @@ class Pipeline:
     def __init__(self, calls: Sequence[_Call], extend: _Extend | None = None) -> None:
         self.calls, self.extend = tuple(calls), extend
         self._ops = [definition.build(args, kwargs) for definition, args, kwargs in calls]
+        _check_patches_come_last(self._ops)
         self._host_ops, self._device_ops = _split(self._ops)
         self.float_keys = _float_keys(self._host_ops)
 
@@ -88,6 +89,14 @@ class Pipeline:
         """Returns the raw entry that `key` is made from, or None if no op writes `key`."""
         makers = self._makers(key)
         return self._ops[makers[0]].inkey if makers else None
+
+    def patches(self, key: str) -> tuple[int, int] | None:
+        """Returns the budget and the patch size, if `key` is made a list of patches."""
+        for place in self._makers(key):
+            definition, args, kwargs = self.calls[place]
+            if definition.name == ops_patches.NAME:
+                return ops_patches.sizes(*args, **kwargs)
+        return None
 
     def each_text(self, example: Example, key: str) -> list[tuple[str, np.ndarray]]:
         """Returns every text of a raw example with the `key` that it gives, where `host` picks one.
@@ -146,6 +155,20 @@ def _parse_call(text: str) -> _Call:
             "arguments are numbers, quoted strings or lists, and put | between ops."
         ) from None
     return _Call(lookup(name), args, kwargs)
+
+
+def _check_patches_come_last(ops: Sequence[Op]) -> None:
+    """Refuses an op that would take a list of patches for a picture, and scramble it."""
+    listed: set[str] = set()
+    for op in ops:
+        if op.inkey in listed and not op.scales and op.name != "copy":
+            raise UserError(
+                f"The pp op {op.name} needs a picture. Put it before {ops_patches.NAME}."
+            )
+        if op.name == ops_patches.NAME or op.inkey in listed:
+            listed.add(op.outkey)
+        else:
+            listed.discard(op.outkey)
 
 
 def _split(ops: Sequence[Op]) -> tuple[list[Op], list[Op]]:
