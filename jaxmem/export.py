@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     what = "the average at step" if args.ema else "step"
     if args.blend < 1:
-        what = f"a blend of model_init and {args.blend:g} of {what}"
+        what = f"a blend, {args.blend:g} of the way from model_init to {what}"
     print(f"Wrote {what} {step:,} of {args.workdir} to {args.out}")
     return 0
 

@@ -41,7 +41,7 @@ def fit(
     elif max_len < count:
         _log.info("Keeping %d of the text's %d position embeddings.", max_len, count)
         # It keeps the position at which it was trained to pool.
-        last = max(max_len, trained) - 1 if pools_last else max_len - 1
+        last = trained - 1 if pools_last else max_len - 1
         arrays[_POSITIONS] = positions[:, [*range(max_len - 1), last]]
 
 

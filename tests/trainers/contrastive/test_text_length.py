@@ -34,6 +34,12 @@ def test_siglip_keeps_its_pooled_position_and_must_be_retrained(max_len, frozen,
     assert ("FREEZES" in caplog.text) == (frozen and max_len != 64)
 
 
+def test_an_export_with_spare_positions_keeps_the_one_that_it_pooled():
+    arrays = {NAME: np.arange(64.0).reshape(1, 64, 1)}
+    text_length.fit(arrays, max_len=12, trained=8, pools_last=True, frozen=False)
+    assert arrays[NAME].ravel().tolist() == [*range(11), 7]
+
+
 @pytest.mark.parametrize(
     ("schedule", "frozen"),
     [
