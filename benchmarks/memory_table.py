@@ -48,6 +48,25 @@ FLOOR: list[tuple[str, str, int, dict[str, Any], str, int]] = [
     ("configs/ijepa_h14.py", "a100-80:16", 2048, {}, "optimizer", 32),
     ("configs/ijepa_h14.py", "a100-80:16", 2048, {}, "activations+optimizer", 0),
 ]
+NAFLEX: dict[str, Any] = {  # SigLIP 2's sizes, without a download.
+    "model.image.max_patches": 1024,
+    "model.text.vocab_size": 256_000,
+    "loss.duplicates": "ignore",
+    "input.pp": 'decode|resize_to_patches(1024)|value_range(-1,1)|tokenize(256,"gemma")'
+    '|keep("image","labels")',
+}
+NAFLEX_CASES: list[tuple[str, str, dict[str, Any]]] = [
+    (
+        f"{SIGLIP}:variant=B/16,res=256,max_len=256",
+        "rtx3060:1",
+        dict(microbatch=32, remat="full", offload="inputs"),
+    ),
+    (
+        f"{SIGLIP}:variant=So400m/16,res=256,max_len=256",
+        "rtx4090:1",
+        dict(microbatch=8, remat="attention", offload="inputs+optimizer"),
+    ),
+]
 LOCKED: list[tuple[str, Any]] = [("img/.*", None), (".*", {})]
 LEVERS: dict[str, dict[str, Any]] = {
     "none": {},
@@ -105,6 +124,17 @@ def floor() -> None:
         times = row.step_seconds or 0, (row.time_parts or {})["host_transfer"]
         cost = verdict(row), units.memory(row.host_bytes), *map(units.seconds, times)
         print(f"| {config}", target, f"{batch:,}", keys(overrides), *cost, sep=" | ", flush=True)
+
+
+def naflex() -> None:
+    batch = 4096
+    print("| Config | Target | Levers | Peak | Host | Predicted step | Hours for a million pairs |")
+    for config, target, memory in NAFLEX_CASES:
+        row = plan(config, target, batch, NAFLEX | {"memory": memory})
+        seconds = row.step_seconds or 0
+        hours = seconds * 1e6 / batch / 3600
+        cost = verdict(row), units.memory(row.host_bytes), units.seconds(seconds), f"{hours:.1f}"
+        print(f"| {config}", target, keys(memory), *cost, sep=" | ", flush=True)
 
 
 def levers() -> None:
@@ -185,7 +215,8 @@ def _print_parts(overrides: dict[str, Any], row: Row) -> None:
 
 
 if __name__ == "__main__":
-    tables = {x.__name__: x for x in (peers, floor, levers, traffic, ijepa, distill, segment)}
+    printers = peers, floor, naflex, levers, traffic, ijepa, distill, segment
+    tables = {x.__name__: x for x in printers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     chosen = tables[parser.parse_args().table]

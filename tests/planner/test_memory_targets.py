@@ -62,6 +62,27 @@ def test_so400m_at_384_px_on_a_12_gb_card():
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(
+    ("size", "target", "memory"),
+    [
+        ("B", "rtx3060:1", dict(microbatch=32, remat="full", offload="inputs")),
+        ("So400m", "rtx4090:1", dict(microbatch=8, remat="attention", offload="inputs+optimizer")),
+    ],
+    ids=["B", "So400m"],
+)
+def test_naflex_at_1024_patches_and_256_tokens_on_one_card(size, target, memory):
+    keys = {
+        "model.image.max_patches": 1024,
+        "model.text.vocab_size": 256_000,
+        "loss.duplicates": "ignore",
+        "input.pp": 'decode|resize_to_patches(1024)|value_range(-1,1)|tokenize(256,"gemma")'
+        '|keep("image","labels")',
+    }
+    config = f"siglip_b16.py:variant={size}/16,res=256,max_len=256"
+    assert plan(config, target, 4096, memory=memory, **keys).fits
+
+
+@pytest.mark.full
 def test_big_g_on_one_40_gb_card():
     model = dict(image=dict(variant="G/14", patch_dropout=0), text=dict(variant="H", num_heads=20))
     memory = dict(microbatch=64, offload="optimizer")
