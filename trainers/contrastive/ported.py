@@ -95,7 +95,7 @@ def _translate_retrieval(entry: dict[str, Any], trained: dict[str, Any]) -> None
     if "pp_img" in entry:  # It gets decoded images there.
         pp = str(entry.pop("pp_img"))
         entry["pp"] = pp if pp.startswith("decode") else f"decode|{pp}"
-    data = {key: entry.pop(key) for key in ("split", "data_dir") if key in entry}
+    data: dict[str, Any] = {key: entry.pop(key) for key in ("split", "data_dir") if key in entry}
     if "dataset" in entry:
         data = dict(name=entry.pop("dataset"), split="test") | data
     if "txt_name" in entry:

@@ -278,3 +278,13 @@ def plain_update():
 )
 def test_levers_leave_the_update_as_it_is(plain_update, levers, tolerance):
     assert_trees_close(update(levers), plain_update, tolerance)
+
+
+@pytest.mark.full
+def test_lora_trains_adapters_and_the_head_alike_under_levers():
+    plain = update({"lora.rank": 2})
+    moved = [name for name, x in trees.flatten(plain["txt"]).items() if x.any()]
+    assert {"head/kernel", "Encoder_0/encoderblock/MlpBlock_0/Dense_0/lora_a"} <= set(moved)
+    assert all("lora_" in name or name.startswith("head/") for name in moved)
+    lean = update({"lora.rank": 2, "memory": dict(microbatch=2, remat="full", sharding="fsdp")})
+    assert_trees_close(lean, plain, 1e-3)
