@@ -16,6 +16,8 @@ from jaxmem.runtime.hub import Repo
 
 _CALL = re.compile(r"tokenize\([^|]*")
 _QUOTED = re.compile(r"""(["'])(.+?)\1""")
+_KEY = re.compile(r"""\b(in|out)?key\s*=\s*(["']).*?\2""")
+"""It names an entry of an example, which may look like a model's id, as "captions/text" does."""
 _MAIN_FILES = ("tokenizer_config.json", "tokenizer.json", "spiece.model", "tokenizer.model")
 _FILES = (
     *_MAIN_FILES,
@@ -32,7 +34,7 @@ def store(workdir: epath.Path, values: Mapping[str, Any]) -> dict[str, str]:
     """Copies the tokenizers of a plain config, and returns each one's place in the workdir."""
     texts = [x for x in trees.flatten(values).values() if isinstance(x, str)]
     calls = [call for text in texts for call in _CALL.findall(text)]
-    names = {name for call in calls for _, name in _QUOTED.findall(call)}
+    names = {name for call in calls for _, name in _QUOTED.findall(_KEY.sub("", call))}
     places = {}
     for name in sorted(names):
         contents = {file.name: file.read_bytes() for file in _files(name)}
