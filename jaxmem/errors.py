@@ -22,6 +22,8 @@ def unknown(what: str, given: object, valid: Iterable[object]) -> UserError:
     nearest = difflib.get_close_matches(str(given), names, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     listing = f" Valid: {', '.join(names)}." if 0 < len(names) <= 40 else ""
+    if hint and len(listing) > 400:  # It would bury the hint.
+        listing = ""
     return UserError(f"Unknown {what} {given!r}.{hint}{listing}")
 
 

@@ -43,6 +43,5 @@ def factors(decay: float, params: Mapping[str, Any], stacked: str) -> dict[str, 
 
 def _depth_above(name: str, depths: Mapping[str, int]) -> int:
     """Returns the depth of the stack whose name starts most like an embedding's."""
-
     nearest = max(depths, key=lambda stack: len(posixpath.commonpath([name, stack])))
     return depths[nearest]

@@ -148,6 +148,7 @@ def test_equal_programs_are_compiled_once(greedy, monkeypatch):
     assert len(compiled) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "entry"),
     [

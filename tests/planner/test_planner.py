@@ -152,6 +152,7 @@ def test_a_coupled_loss_gets_its_keys(tmp_path, coupled):
     assert row["loss_bytes"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("couples", "more", "counts"),
     [

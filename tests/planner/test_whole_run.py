@@ -76,6 +76,7 @@ def test_data_that_is_here_is_counted_as_training_counts_it(tmp_path, monkeypatc
     assert priced(keys).epoch_examples == 28
 
 
+@pytest.mark.slow
 def test_a_prepared_data_set_is_counted():
     expected = len(open_for_training({"name": "digit_strips"}))
     assert priced({"total_epochs": 1}).epoch_examples == expected

@@ -62,6 +62,7 @@ def outcome(method, devices, spmd="shard_map", **memory):
     return change, state.optimizer, {"": state.variables.state, "one": 1}, metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "devices", "memory"),
     [

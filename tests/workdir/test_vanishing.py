@@ -53,6 +53,7 @@ MOMENTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("owner", "name"), MOMENTS, ids=lambda x: getattr(x, "__name__", x))
 def test_training_says_that_its_workdir_has_vanished(finished, tmp_path, monkeypatch, owner, name):
     folder = shutil.copytree(finished, tmp_path / "run")
