@@ -14,7 +14,7 @@ from etils.epath import backend
 from ml_collections import ConfigDict
 
 from jaxmem import trees
-from jaxmem.config.defaults import declared_keys
+from jaxmem.config.defaults import base_config, declared_keys
 from jaxmem.config.load import override
 from jaxmem.config.values import plain
 from jaxmem.errors import UserError
@@ -218,6 +218,9 @@ def changes(
     given = as_json(config)
     old = trees.flatten(stored, ".")
     new = trees.flatten(given, ".")
+    if stored["trainer"].startswith(plugins.UNTRUSTED):  # It lacks the keys of later releases.
+        defaults = trees.flatten(as_json(base_config(trainer=config.trainer)), ".")
+        old = {key: x for key, x in defaults.items() if key in new} | old
     old_places = trees.flatten(located(stored, workdir, step), ".")
     new_places = trees.flatten(anchored(given, [Path.cwd()]), ".")
     return [
