@@ -12,6 +12,7 @@ from support import (
     TOY,
     assert_trees_close,
     controls,
+    only_in_full,
     random_batch,
     random_variables,
     tiny_classify,
@@ -72,7 +73,7 @@ def summed(params):
     ("config", "memory"),
     [
         (classify, dict(sharding="fsdp", microbatch=2)),
-        slow(tiny_distill, dict(remat="dots")),
+        only_in_full(tiny_distill, dict(remat="dots")),
         slow(tiny_segment, {}),
     ],
     ids=["classify", "distill", "segment"],
