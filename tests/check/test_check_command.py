@@ -58,6 +58,7 @@ def _stand_ins(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_stand_ins")
 def test_no_crash_kill_or_hang_hides_another_check(tmp_path, capsys):
     assert command.main(["--json=out.json", "--time_limit=2", "--workdir=."]) == 1

@@ -27,6 +27,7 @@ def losses(folder, config, devices=2):
     return [line["training_loss"] for line in read_metrics(folder)]
 
 
+@pytest.mark.slow
 def test_offloading_may_begin_and_end_on_resume(tmp_path):
     keys = {"schedule": {"decay_type": "linear", "end": 1}, "model.dropout": 0.3}
     expected = losses(tmp_path / "plain", load_config(TOY, keys))

@@ -144,6 +144,7 @@ def test_the_printed_command_asks_for_the_budget(tmp_path, capsys, budget, fract
     assert ("less than --budget" in out) == warns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode", [[], ["--max_batch"], pytest.param(["--fit"], marks=pytest.mark.slow)]
 )

@@ -71,6 +71,7 @@ def planned(config, devices=1):
     return EvaluatorPlan(Step(config, jax.devices()[:devices]))
 
 
+@pytest.mark.slow
 def test_a_step_that_fits_beside_an_evaluator_that_does_not(greedy, tmp_path, capsys):
     report = tmp_path / "plan.html"
     (row,) = rows_of(greedy, tmp_path, f"--budget={12 / 1024}", f"--report={report}")

@@ -90,6 +90,7 @@ def test_the_planned_program_is_the_trained_program(trainer, tmp_path, monkeypat
     assert planned == trained
 
 
+@pytest.mark.slow
 def test_parts_are_the_arrays_and_sum_to_the_peak():
     frozen_text = {"schedule": [("txt/.*", None), (".*", {})], "prefetch_to_device": 2}
     row = Planner().step(tiny_config(frozen_text), Target("cpu", 2))

@@ -28,6 +28,7 @@ def gradients(config):
     return state.optimizer, metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "memory", [{}, pytest.param(dict(offload="inputs", microbatch=2), marks=pytest.mark.slow)]
 )

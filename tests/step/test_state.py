@@ -67,6 +67,7 @@ def test_state_does_not_depend_on_how_the_batch_is_split(tmp_path, devices, memo
     np.testing.assert_allclose(state["by_class"][:, -1], by_class, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_parameters_in_bfloat16_train_and_resume_like_those_in_float32(tmp_path):
     def losses(dtype):
         (folder := tmp_path / dtype).mkdir()
