@@ -99,15 +99,11 @@ def _collectives(run: Situation) -> list[str]:
 
 
 def _tiles(run: Situation) -> list[int]:
-    """The backend's own tile, and four times and a quarter of its side where they would differ."""
-    usual = 512 if run.platform == "cpu" else 2048
+    """The backend's own tile, and a larger one and smaller ones where they would differ."""
+    usual, others = (512, (2048, 128)) if run.platform == "cpu" else (4096, (8192, 2048, 512))
     batch = run.config.input.batch_size
     configured = run.config.get("loss", {}).get("tile")
-    sides = set()
-    if batch > usual:
-        sides.add(4 * usual)
-    if batch > usual // 4:
-        sides.add(usual // 4)
+    sides = {side for side in others if batch > min(side, usual)}
     if configured:
         sides.add(configured)
     return [0, *sorted(sides, reverse=True)] if sides else []

@@ -1,72 +1,16 @@
-"""What the two losses share: arguments, matmuls, the unrolled baseline and statistics."""
+"""What the losses share: their matmuls, the unrolled baseline, and the last average."""
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
-from jaxmem.errors import UserError, unknown
-from jaxmem.losses._sweep import LOWEST, Partition, Total, vary, varying_axes
-from jaxmem.losses._tiles import Arrays, Pairs
-
-Result = Float[Array, ""] | tuple[Float[Array, ""], dict[str, Float[Array, ""]]]
-Ids = ArrayLike | tuple[ArrayLike, ...] | None
-_COLLECTIVES = ("ppermute", "psum", "all_gather")
-_TIE = 1e-6
-
-
-def prepare(
-    zimg: Any,
-    ztxt: Any,
-    scalars: dict[str, Any],
-    ids: Ids,
-    axis_name: Any,
-    collective: str,
-    backward: str,
-    tile: int | None,
-) -> tuple[Partition, Arrays, Arrays]:
-    """Checks the arguments, and returns the partition, the ids and the other arrays.
-
-    All arrays are marked as varying over the same mesh axes, as loops need under `check_vma`.
-    """
-    if collective not in _COLLECTIVES:
-        raise unknown("collective", collective, _COLLECTIVES)
-    if backward not in ("fused", "autodiff"):
-        raise unknown("backward", backward, ("fused", "autodiff"))
-    if tile is not None and tile < 1:
-        raise UserError(f"tile must be at least 1, not {tile}.")
-    if zimg.ndim != 2 or zimg.shape != ztxt.shape or not len(zimg):
-        raise UserError(
-            "zimg and ztxt must have one shape, (examples on this device, width), "
-            f"but they have {zimg.shape} and {ztxt.shape}."
-        )
-    dtype = jnp.result_type(zimg, ztxt, float)
-    arrays = [jnp.asarray(zimg, dtype), jnp.asarray(ztxt, dtype)]
-    for name, value in scalars.items():
-        if jnp.size(value) != 1:
-            raise UserError(f"{name} must be one number, but its shape is {jnp.shape(value)}.")
-        arrays.append(jnp.asarray(value, jnp.float32).reshape(()))
-    if not isinstance(ids, tuple):
-        ids = () if ids is None else (ids,)
-    words = [_words(x, len(zimg)) for x in ids]
-    place = [] if axis_name is None else [lax.axis_index(axis_name)]
-    varied = functools.partial(vary, axes=varying_axes(*arrays, *words, *place))
-    return Partition(axis_name, collective, tile), (*map(varied, words),), (*map(varied, arrays),)
-
-
-def _words(ids: ArrayLike, examples: int) -> jax.Array:
-    """Returns the ids as a matrix, with a row of integers for each example."""
-    ids = jnp.asarray(ids)
-    if ids.shape[:1] != (examples,) or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise UserError(
-            f"ids must be integers with a row for each of the {examples} examples on this device, "
-            f"or a tuple of such arrays, not {ids.dtype}{list(ids.shape)}."
-        )
-    return ids.reshape(examples, -1)
+from jaxmem.losses._partition import Partition
+from jaxmem.losses._route import around
+from jaxmem.losses._tiles import Arrays, Identities, Pairs
 
 
 def cosines(
@@ -92,95 +36,53 @@ def pull_back(
     )
 
 
-def stat_totals(ids: Arrays) -> tuple[Total, ...]:
-    """Says how the results of `row_stats` add up."""
-    return Total(add=jnp.maximum), *([Total(), Total()] if ids else [])
-
-
-def row_stats(cosine: Float[Array, "rows columns"], pairs: Pairs) -> Arrays:
-    """Returns the best cosine among each image's negatives. With ids, also their sum and count."""
-    cosine = lax.stop_gradient(cosine)
-    rival = pairs.only_kept(jnp.where(pairs.match, LOWEST, cosine), LOWEST).max(axis=1)
-    if pairs.kept is None:
-        return (rival,)
-    negative = pairs.counted(jnp.where(pairs.match, 0.0, 1.0), 0.0)
-    return rival, (negative * cosine).sum(axis=1), negative.sum(axis=1)
-
-
-def add_stats(blocks: Sequence[Arrays], ids: Arrays) -> Arrays:
-    """Adds up the `row_stats` of several blocks."""
-    shares = zip(stat_totals(ids), zip(*blocks, strict=True), strict=False)
-    return tuple(functools.reduce(total.add, x) for total, x in shares)
+def logsumexp(logits: jax.Array, axis: int) -> jax.Array:
+    """Like JAX's, without its care for infinities, which no tile holds."""
+    top = logits.max(axis=axis, keepdims=True)
+    return top.squeeze(axis) + jnp.log(jnp.exp(logits - top).sum(axis=axis))
 
 
 def unrolled_blocks(
-    y: jax.Array, ids: Arrays, partition: Partition
-) -> Iterator[tuple[jax.Array, Pairs]]:
-    """Yields each device's block as the textbook loops do, for autodiff to see through."""
-    n, axis, columns = len(y), partition.axis_name, (y, *ids)
+    rows: int, columns: Arrays, ids: Identities, partition: Partition
+) -> Iterator[tuple[Arrays, Pairs]]:
+    """Yields each device's `columns` as the textbook loops do, for autodiff to see through."""
+    count, axis = len(columns[0]), partition.axis_name
+    travelling = columns, ids.columns
 
-    def pairs(block: Arrays, offset: Any) -> tuple[jax.Array, Pairs]:
-        match = jnp.arange(n)[:, None] + offset == jnp.arange(len(block[0]))
-        return block[0], Pairs(match).without_duplicates(ids, block[1:])
+    def with_pairs(block: tuple[Arrays, Arrays], offset: Any) -> tuple[Arrays, Pairs]:
+        columns, their_ids = block
+        match = jnp.arange(rows)[:, None] + offset == jnp.arange(len(columns[0]))
+        return columns, Pairs(match).without_duplicates(Identities(ids.rows, their_ids))
 
     if partition.devices == 1:
-        yield pairs(columns, 0)
+        yield with_pairs(travelling, 0)
     elif partition.collective == "all_gather":
-        yield pairs(lax.all_gather(columns, axis, tiled=True), lax.axis_index(axis) * n)
+        yield with_pairs(lax.all_gather(travelling, axis, tiled=True), lax.axis_index(axis) * count)
     elif partition.collective == "psum":
         for owner in range(partition.devices):
-            block = tuple(partition.broadcast(x, owner) for x in columns)
-            yield pairs(block, (lax.axis_index(axis) - owner) * n)
+            block = partition.broadcast(travelling, owner)
+            yield with_pairs(block, (lax.axis_index(axis) - owner) * count)
     else:
+        to_next = around(list(range(partition.devices)))
         for hop in range(partition.devices):
-            columns = partition.shift(columns) if hop else columns
-            yield pairs(columns, hop * n)
+            travelling = lax.ppermute(travelling, axis, to_next) if hop else travelling
+            yield with_pairs(travelling, hop * count)
 
 
-def conclude(
-    local: jax.Array,
-    stats: Arrays,
-    x: jax.Array,
-    y: jax.Array,
-    t: jax.Array,
-    b: jax.Array | float,
-    partition: Partition,
-) -> Result:
-    """Averages one device's summed loss over the global batch, and any `row_stats` too.
+def batch_mean(summed: jax.Array, examples: int, partition: Partition) -> jax.Array:
+    """Averages the summed loss of each device's `examples` over the global batch.
 
     This `pmean` stays outside every `custom_vjp`. It makes the cotangent equal on all devices,
     which the travelling gradients rely on, and it gives the losses JAX's usual conventions.
     """
+    return partition.mean(summed / examples)
 
-    def mean(tree: Any) -> Any:
-        return tree if partition.axis_name is None else lax.pmean(tree, partition.axis_name)
 
-    loss = mean(local / len(x))
-    if not stats:
-        return loss
-    x, y, t, b, stats = lax.stop_gradient((x, y, t, b, stats))
-    rivals, *negatives = stats
-    own = matching_cosines(x, y)
-    positive, accuracy, x_mean, y_mean = mean(
-        (
-            own.mean(),
-            jnp.mean(own > rivals + _TIE, dtype=jnp.float32),
-            x.mean(axis=0, dtype=jnp.float32),
-            y.mean(axis=0, dtype=jnp.float32),
-        )
-    )
-    n = len(x) * partition.devices
-    more = {}
-    if negatives:
-        total, count = mean([z.mean() for z in negatives])
-        negative = total / jnp.where(count > 0, count, 1)
-        more["ignored_pairs"] = (n - 1 - count) / max(n - 1, 1)
-    else:  # The mean of all dot products is the dot product of the means, so this needs no sweep.
-        negative = (n * jnp.sum(x_mean * y_mean) - positive) / max(n - 1, 1)
-    t, b = mean((t, jnp.float32(b)))
-    return loss, {
-        "positive_logit": t * positive + b,
-        "negative_logit": t * negative + b,
-        "accuracy": accuracy,
-        **more,
-    }
+def gradients(
+    dx: jax.Array, dy: jax.Array, x: jax.Array, factor: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the gradients of x, y and the temperature, from the sums of `pull_back`.
+
+    Those lack the temperature as a `factor`, so Σ dx·x is the sum of g times the cosines.
+    """
+    return (factor * dx).astype(x.dtype), (factor * dy).astype(x.dtype), jnp.sum(dx * x)

@@ -5,11 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import ArrayLike
 
-from jaxmem.losses import _common
-from jaxmem.losses._sweep import Partition, Total, sweep
-from jaxmem.losses._tiles import Arrays, Pairs
+from jaxmem.losses import _arguments, _common, _statistics
+from jaxmem.losses._arguments import Examples, Negatives
+from jaxmem.losses._block import Total
+from jaxmem.losses._mapping import on_each_device
+from jaxmem.losses._partition import Partition
+from jaxmem.losses._sweep import sweep
+from jaxmem.losses._tiles import Arrays, Identities, Pairs
 
 
 def sigmoid_loss(
@@ -18,14 +23,18 @@ def sigmoid_loss(
     temperature: ArrayLike,
     bias: ArrayLike,
     *,
-    ids: _common.Ids = None,
+    ids: _arguments.Ids = None,
+    negatives: ArrayLike | None = None,
+    negative_mask: ArrayLike | None = None,
+    negative_ids: _arguments.NegativeIds = None,
     axis_name: Any = None,
+    mesh: Mesh | None = None,
     collective: str = "ppermute",
     backward: str = "fused",
     tile: int | None = None,
     with_stats: bool = False,
-) -> _common.Result:
-    """Returns −Σ log σ(±logit) over all N² pairs of the global batch, divided by N.
+) -> _statistics.Result:
+    """Returns −Σ log σ(±logit) over all pairs of the global batch, divided by its N images.
 
     Fused, it costs three matmuls, as the dense loss does, and holds a few float32 copies of the
     local embeddings and one tile. Each device sends and receives every block once, with its
@@ -39,40 +48,62 @@ def sigmoid_loss(
         ids: Integers, (examples,) or (examples, words), or a tuple of such arrays. Two different
             examples whose rows are equal in any of them are left out as a pair. The statistics
             then skip such pairs too, and `ignored_pairs` is their share.
-        axis_name: The axis that splits the batch into equal shards, if any.
+        negatives: This device's embeddings of texts that match no image, (count, width). Every
+            image meets those of every device.
+        negative_mask: Which rows of `negatives` hold a text, if some are padding.
+        negative_ids: Their ids, in the form of `ids`. None stands for a kind that they lack.
+        axis_name: The axis that splits the batch into equal shards. Without one, the arrays are
+            the global batch's, and the loss maps itself over their mesh if they have one.
+        mesh: That mesh. It is needed only if nothing but `in_shardings` names it, or to save time
+            if its devices are on several hosts and not in the order of `jax.devices()`.
         collective: `ppermute`, `psum`, or `all_gather`, which holds all texts at once.
         backward: `fused`, or `autodiff`, the textbook form whose memory grows with the devices.
         tile: The largest side of a tile of logits; None suits the backend. `autodiff` ignores it.
         with_stats: Also return the mean `positive_logit`, the mean `negative_logit`, and as
             `accuracy` the share of images whose own text scores strictly highest.
     """
-    scalars = {"temperature": temperature, "bias": bias}
-    partition, ids, args = _common.prepare(
-        zimg, ztxt, scalars, ids, axis_name, collective, backward, tile
-    )
-    summed_loss = _fused if backward == "fused" else _autodiff
-    local, stats = summed_loss(partition, with_stats, ids, *args)
-    x, y, t, b = args
-    return _common.conclude(local, stats, x, y, t, b, partition)
+    partition = Partition(axis_name, mesh, collective, backward, tile)
+    examples = _arguments.examples(zimg, ztxt, ids)
+    hard = _arguments.negatives(examples, negatives, negative_mask, negative_ids)
+    scalars = _arguments.scalar("temperature", temperature), _arguments.scalar("bias", bias)
+    local = functools.partial(_local, with_stats)
+    return on_each_device(local, partition, examples, hard, scalars)
+
+
+def _local(
+    with_stats: bool,
+    partition: Partition,
+    examples: Examples,
+    negatives: Negatives | None,
+    scalars: Arrays,
+) -> _statistics.Result:
+    y, ids = _arguments.columns(examples, negatives)
+    summed_loss = _fused if partition.backward == "fused" else _autodiff
+    summed, by_row = summed_loss(partition, with_stats, ids, examples.x, y, *scalars)
+    loss = _common.batch_mean(summed, len(examples.x), partition)
+    if not with_stats:
+        return loss
+    t, b = scalars
+    return loss, _statistics.of_batch(by_row, examples, negatives, t, b, partition)
 
 
 def _autodiff(
     partition: Partition,
     with_stats: bool,
-    ids: Arrays,
+    ids: Identities,
     x: jax.Array,
     y: jax.Array,
     t: jax.Array,
     b: jax.Array,
 ) -> tuple[Any, Any]:
     loss, stats = jnp.float32(0), []
-    for block, pairs in _common.unrolled_blocks(y, ids, partition):
+    for (block,), pairs in _common.unrolled_blocks(len(x), (y,), ids, partition):
         cosine = _common.cosines(x, block)
         scores = jax.nn.log_sigmoid(jnp.where(pairs.match, 1, -1) * (t * cosine + b))
         loss -= pairs.counted(scores, 0.0).sum()
         if with_stats:
-            stats.append(_common.row_stats(cosine, pairs))
-    return loss, _common.add_stats(stats, ids)
+            stats.append(_statistics.of_rows(cosine, pairs))
+    return loss, _statistics.added(stats, ids)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -83,7 +114,7 @@ def _fused(partition: Partition, with_stats: bool, *args: Any) -> tuple[Any, Any
 def _forward(
     partition: Partition,
     with_stats: bool,
-    ids: Arrays,
+    ids: Identities,
     x: jax.Array,
     y: jax.Array,
     t: jax.Array,
@@ -100,16 +131,13 @@ def _forward(
         loss = pairs.counted(jnp.log1p(small) - jnp.minimum(margin, 0), 0.0)
         g = pairs.counted(-sign * jnp.where(margin > 0, small, 1.0) / (1 + small), 0.0)
         dx, dy = _common.pull_back(g, *rows, *columns)
-        stats = _common.row_stats(cosine, pairs) if with_stats else ()
+        stats = _statistics.of_rows(cosine, pairs) if with_stats else ()
         return (loss.sum(axis=1), g.sum(axis=1), dx, *stats), dy
 
     gradient = Total(x.shape[1:], dtype=x.dtype)
-    totals = (Total(), Total(), gradient, *(_common.stat_totals(ids) if with_stats else ()))
+    totals = (Total(), Total(), gradient, *(_statistics.totals(ids) if with_stats else ()))
     (loss, db, dx, *stats), dy = sweep(visit, (x,), (y,), totals, gradient, ids, partition)
-    # `dx` and `dy` still lack the factor t, so this is the sum of g times the cosines.
-    dt = jnp.sum(dx * x)
-    gradients = (t * dx).astype(x.dtype), (t * dy).astype(y.dtype), dt, db.sum()
-    return (loss.sum(), tuple(stats)), gradients
+    return (loss.sum(), tuple(stats)), (*_common.gradients(dx, dy, x, t), db.sum())
 
 
 def _backward(partition: Partition, with_stats: bool, gradients: Arrays, cotangents: Any) -> Any:

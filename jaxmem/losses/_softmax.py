@@ -5,11 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import ArrayLike
 
-from jaxmem.losses import _common
-from jaxmem.losses._sweep import LOWEST, Partition, Total, sweep
-from jaxmem.losses._tiles import Arrays, Pairs
+from jaxmem.losses import _arguments, _common, _statistics
+from jaxmem.losses._arguments import Examples, Negatives
+from jaxmem.losses._block import LOWEST, Total
+from jaxmem.losses._mapping import on_each_device
+from jaxmem.losses._partition import Partition
+from jaxmem.losses._sweep import sweep
+from jaxmem.losses._tiles import Arrays, Identities, Pairs
 
 _NORMALISER = Total(add=jnp.logaddexp)
 
@@ -19,42 +24,70 @@ def softmax_loss(
     ztxt: ArrayLike,
     temperature: ArrayLike,
     *,
-    ids: _common.Ids = None,
+    ids: _arguments.Ids = None,
+    negatives: ArrayLike | None = None,
+    negative_mask: ArrayLike | None = None,
+    negative_ids: _arguments.NegativeIds = None,
     axis_name: Any = None,
+    mesh: Mesh | None = None,
     collective: str = "ppermute",
     backward: str = "fused",
     tile: int | None = None,
     with_stats: bool = False,
-) -> _common.Result:
+) -> _statistics.Result:
     """Returns the mean of the image-to-text and text-to-image cross-entropies of the global batch.
 
     Fused, it costs four matmuls, against six for two gathered directions, and holds a few float32
-    copies of the local embeddings and one tile. The arguments are those of `sigmoid_loss`.
+    copies of the local embeddings and one tile. The arguments are those of `sigmoid_loss`. As in
+    NegCLIP, `negatives` are further wrong answers for each image, and ask for no image themselves.
     """
-    scalars = {"temperature": temperature}
-    partition, ids, args = _common.prepare(
-        zimg, ztxt, scalars, ids, axis_name, collective, backward, tile
-    )
-    summed_loss = _fused if backward == "fused" else _autodiff
-    local, stats = summed_loss(partition, with_stats, ids, *args)
-    x, y, t = args
-    return _common.conclude(local, stats, x, y, t, 0.0, partition)
+    partition = Partition(axis_name, mesh, collective, backward, tile)
+    examples = _arguments.examples(zimg, ztxt, ids)
+    hard = _arguments.negatives(examples, negatives, negative_mask, negative_ids)
+    scalars = (_arguments.scalar("temperature", temperature),)
+    local = functools.partial(_local, with_stats)
+    return on_each_device(local, partition, examples, hard, scalars)
+
+
+def _local(
+    with_stats: bool,
+    partition: Partition,
+    examples: Examples,
+    negatives: Negatives | None,
+    scalars: Arrays,
+) -> _statistics.Result:
+    (t,) = scalars
+    y, ids = _arguments.columns(examples, negatives)
+    summed_loss = _fused if partition.backward == "fused" else _autodiff
+    summed, by_row = summed_loss(partition, with_stats, ids, examples.x, y, t)
+    loss = _common.batch_mean(summed, len(examples.x), partition)
+    if not with_stats:
+        return loss
+    return loss, _statistics.of_batch(by_row, examples, negatives, t, 0.0, partition)
 
 
 def _autodiff(
-    partition: Partition, with_stats: bool, ids: Arrays, x: jax.Array, y: jax.Array, t: jax.Array
+    partition: Partition,
+    with_stats: bool,
+    ids: Identities,
+    x: jax.Array,
+    y: jax.Array,
+    t: jax.Array,
 ) -> tuple[Any, Any]:
-    def direction(queries: jax.Array, keys: jax.Array) -> tuple[jax.Array, Arrays]:
+    n = len(x)
+
+    def direction(queries: jax.Array, keys: jax.Array, ids: Identities) -> tuple[jax.Array, Arrays]:
         normalisers, stats, own = [], [], jnp.float32(0)
-        for block, pairs in _common.unrolled_blocks(keys, ids, partition):
+        for (block,), pairs in _common.unrolled_blocks(n, (keys,), ids, partition):
             cosine = _common.cosines(queries, block)
             normalisers.append(jax.nn.logsumexp(pairs.counted(t * cosine, LOWEST), axis=1))
             own += jnp.where(pairs.match, t * cosine, 0).sum(axis=1)
-            stats.append(_common.row_stats(cosine, pairs))
+            stats.append(_statistics.of_rows(cosine, pairs))
         loss = functools.reduce(jnp.logaddexp, normalisers) - own
-        return loss.sum(), _common.add_stats(stats, ids)
+        return loss.sum(), _statistics.added(stats, ids)
 
-    (by_image, stats), (by_text, _) = direction(x, y), direction(y, x)
+    by_image, stats = direction(x, y, ids)
+    by_text, _ = direction(y[:n], x, Identities(tuple(z[:n] for z in ids.columns), ids.rows))
     return (by_image + by_text) / 2, stats if with_stats else ()
 
 
@@ -64,7 +97,12 @@ def _fused(partition: Partition, with_stats: bool, *args: Any) -> tuple[Any, Any
 
 
 def _forward(
-    partition: Partition, with_stats: bool, ids: Arrays, x: jax.Array, y: jax.Array, t: jax.Array
+    partition: Partition,
+    with_stats: bool,
+    ids: Identities,
+    x: jax.Array,
+    y: jax.Array,
+    t: jax.Array,
 ) -> tuple[Any, Any]:
     """Keeps each pair's own logit out of the sweeps.
 
@@ -75,12 +113,13 @@ def _forward(
     def visit(rows: Arrays, columns: Arrays, pairs: Pairs) -> tuple[Arrays, jax.Array]:
         cosine = _common.cosines(*rows, *columns)
         logits = pairs.counted(jnp.where(pairs.match, LOWEST, t * cosine), LOWEST)
-        stats = _common.row_stats(cosine, pairs) if with_stats else ()
-        return (_logsumexp(logits, 1), *stats), _logsumexp(logits, 0)
+        stats = _statistics.of_rows(cosine, pairs) if with_stats else ()
+        return (_common.logsumexp(logits, 1), *stats), _common.logsumexp(logits, 0)
 
-    totals = (_NORMALISER, *(_common.stat_totals(ids) if with_stats else ()))
+    totals = (_NORMALISER, *(_statistics.totals(ids) if with_stats else ()))
     (by_row, *stats), by_column = sweep(visit, (x,), (y,), totals, _NORMALISER, ids, partition)
-    own = t * _common.matching_cosines(x, y)
+    by_column = by_column[: len(x)]
+    own = t * _common.matching_cosines(x, y[: len(x)])
     loss = jax.nn.softplus(by_row - own) + jax.nn.softplus(by_column - own)
     return (loss.sum() / 2, tuple(stats)), (ids, x, y, t, own, by_row, by_column)
 
@@ -98,18 +137,16 @@ def _backward(partition: Partition, with_stats: bool, saved: Any, cotangents: An
         dx, dy = _common.pull_back(g, x, y)
         return (dx,), dy
 
-    rows, columns = (x, jnp.logaddexp(by_row, own), missed), (y, jnp.logaddexp(by_column, own))
+    # With an infinite normaliser, a negative gives each image the probability 0.
+    negatives = len(y) - len(x)
+    column_norm = jnp.pad(jnp.logaddexp(by_column, own), (0, negatives), constant_values=-LOWEST)
+    rows, columns = (x, jnp.logaddexp(by_row, own), missed), (y, column_norm)
     gradient = Total(x.shape[1:], dtype=x.dtype)
     (dx,), dy = sweep(visit, rows, columns, (gradient,), gradient, ids, partition)
     of_loss, _ = cotangents
     scale = of_loss / 2
-    dt = scale * jnp.sum(dx * x)
-    return None, (scale * t * dx).astype(x.dtype), (scale * t * dy).astype(y.dtype), dt
-
-
-def _logsumexp(logits: jax.Array, axis: int) -> jax.Array:
-    top = logits.max(axis=axis, keepdims=True)
-    return top.squeeze(axis) + jnp.log(jnp.exp(logits - top).sum(axis=axis))
+    dx, dy, dt = _common.gradients(dx, dy, x, scale * t)
+    return None, dx, dy, scale * dt
 
 
 _fused.defvjp(_forward, _backward)

@@ -1,7 +1,6 @@
 """How a block of pairs is cut into tiles, and which pairs in a tile match or are left out."""
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,6 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 
 Arrays = tuple[jax.Array, ...]
+
+
+class Identities(NamedTuple):
+    """Ids of the rows and of the columns: for each kind of id, a matrix of integer words."""
+
+    rows: Arrays = ()
+    columns: Arrays = ()
 
 
 class Pairs(NamedTuple):
@@ -24,14 +30,14 @@ class Pairs(NamedTuple):
     fresh: jax.Array | None = None
     kept: jax.Array | None = None
 
-    def without_duplicates(self, row_ids: Arrays, column_ids: Arrays) -> "Pairs":
-        """Leaves out two different examples if all the words of any one of their ids are equal."""
-        if not row_ids:
+    def without_duplicates(self, ids: Identities) -> "Pairs":
+        """Leaves out a wrong pair if all the words of any one of its ids are equal."""
+        if not ids.rows:
             return self
         # Word by word, so that nothing larger than the tile is formed.
         differ = [
             functools.reduce(jnp.logical_or, map(jnp.not_equal, i.T[:, :, None], j.T))
-            for i, j in zip(row_ids, column_ids, strict=True)
+            for i, j in zip(ids.rows, ids.columns, strict=True)
         ]
         return self._replace(kept=self.match | functools.reduce(jnp.logical_and, differ))
 
@@ -54,12 +60,8 @@ class _Window(NamedTuple):
     def read(self, x: jax.Array) -> jax.Array:
         return lax.dynamic_slice_in_dim(x, self.start, self.size, allow_negative_indices=False)
 
-    def add(
-        self, add: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, share: jax.Array
-    ) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(
-            x, add(self.read(x), share), self.start, 0, allow_negative_indices=False
-        )
+    def write(self, x: jax.Array, part: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(x, part, self.start, 0, allow_negative_indices=False)
 
 
 class Tiles:

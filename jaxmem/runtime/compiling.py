@@ -28,12 +28,14 @@ class Chip(NamedTuple):
         capability: An NVIDIA GPU's compute capability, such as (9, 0). Otherwise it is empty.
         present: False if the device is only described, so that the program will never run.
         trusts_cudnn: False once the fused attention kernel has failed its trial on it.
+        hosts: The host of each device of its cluster, in JAX's order.
     """
 
     platform: str
     capability: tuple[int, ...] = ()
     present: bool = True
     trusts_cudnn: bool = True
+    hosts: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, device: Any) -> "Chip":
@@ -41,7 +43,8 @@ class Chip(NamedTuple):
         present = device.client.runtime_type != "compile_only_runtime"
         capability = tuple(map(int, version.groups())) if version else ()
         is_distrusted = present and _cudnn_has_failed
-        return cls(device.platform, capability, present, trusts_cudnn=not is_distrusted)
+        hosts = tuple(x.process_index for x in device.client.devices())
+        return cls(device.platform, capability, present, not is_distrusted, hosts)
 
 
 class Pool(NamedTuple):

@@ -204,6 +204,10 @@ def test_a_collapsed_model_has_no_accuracy():
         ({"ids": np.arange(3)}, r"each of the 2 examples .* not int32\[3\]"),
         ({"ids": (np.arange(2), np.ones(2))}, "ids must be integers"),
         ({"bias": np.ones(2)}, "bias must be one number"),
+        ({"negatives": np.ones((3, 5))}, r"\(count, 4\), not \(3, 5\)"),
+        ({"negative_mask": np.ones(3)}, "describe negatives"),
+        ({"negatives": np.ones((3, 4)), "negative_mask": np.ones(2)}, r"\(3,\), not \(2,\)"),
+        ({"negatives": np.ones((3, 4)), "negative_ids": np.arange(3)}, "each array of ids"),
     ],
 )
 def test_bad_arguments(change, message):
