@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--list",
         action="store_true",
-        help="print caption, width, height and mean_rgb of each example as a line of JSON; "
+        help="print caption, negatives, width, height and mean_rgb of each example as JSON lines; "
         "the counts then go to stderr",
     )
     parser.add_argument("--sheet", metavar="FILE.png", help="draw examples with their captions")
@@ -26,14 +26,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.sheet:
         _check_sheet_path(args.sheet)
 
+    from jaxmem.data.negatives import HardNegatives
     from jaxmem.data.opening import open_source
     from jaxmem.data.pixels import images
     from jaxmem.data.preview import contact_sheet, survey
 
     images.silence_pillow()
-    source = open_source({key: vars(args)[key] for key in cli.SOURCE_KEYS})
+    data = {key: vars(args)[key] for key in cli.SOURCE_KEYS}
+    source = open_source(data)
+    negatives = HardNegatives(data)
+    if args.negative_key:
+        negatives.check(source)
     listing = sys.stdout if args.list else None
-    findings = survey.survey(source, listing, sample=bool(args.sheet))
+    findings = survey.survey(source, listing, sample=bool(args.sheet), negatives=negatives)
     print(findings, file=sys.stderr if args.list else sys.stdout)
     if not findings.usable:
         raise UserError(f"No example in {args.path} can be used. Repair the faults listed above.")

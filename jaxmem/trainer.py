@@ -114,6 +114,7 @@ class Trainer:
             the entries of `example` that do not come from the data.
         extend_example: Runs in the loader, and is pickled for its workers. From an example as it
             is stored and as `input.pp` left it, it makes further entries, such as an identity.
+            A third parameter named `rng` gets the example's NumPy generator.
         check_batch: Runs on the host, and raises `UserError` for data that the model cannot take.
         predict: Functions for evaluators, by name. Each returns one row for each example.
     """
@@ -134,7 +135,7 @@ class Trainer:
     load_pretrained: Callable[[Variables, Any], Variables] | None = None
     without_init: str = ""
     extend_batch: Callable[[int, int, np.ndarray], Batch] | None = None
-    extend_example: Callable[[Batch, Batch], Batch] | None = None
+    extend_example: Callable[..., Batch] | None = None
     check_batch: Callable[[Batch], None] | None = None
     predict: Mapping[str, Callable[[Variables, Batch, Context], Any]] = dataclasses.field(
         default_factory=dict

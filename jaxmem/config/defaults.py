@@ -26,6 +26,7 @@ DATA_KEYS: dict[str, Any] = {
     "holdout": Number(0.0, high=1),
     "image_key": "",
     "caption_key": "",
+    "negative_key": "",
     "encoding": "",
     "weights": None,
     "resample": False,

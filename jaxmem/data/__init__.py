@@ -1,5 +1,6 @@
 """Input: sources of raw examples, the `pp` string, and the loader that batches them."""
 
+from jaxmem.data.negatives import HardNegatives
 from jaxmem.data.opening import open_for_training, open_source
 from jaxmem.data.opening import register as register_source
 from jaxmem.data.pixels.images import check_mask_size, decode_labels, encode_png
@@ -16,6 +17,7 @@ from jaxmem.data.tokenizers import load_tokenizer
 __all__ = [
     "BadRecord",
     "Example",
+    "HardNegatives",
     "Pipeline",
     "Source",
     "Transform",

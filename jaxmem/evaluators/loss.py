@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from jaxmem.config.load import override
 from jaxmem.data import parse_pp
 from jaxmem.errors import UserError
 from jaxmem.evaluators.base import Evaluator, Model, Options, pass_size
@@ -44,7 +45,10 @@ def _loss_pass(
 @register("loss", options=LossOptions, passes=lambda *given: [_loss_pass(*given)])
 def build(name: str, options: LossOptions, config: Mapping[str, Any], mesh: Mesh) -> Evaluator:
     """Returns the evaluator of the mean loss, and of the metrics that training logs with it."""
-    trainer = build_trainer(ConfigDict(config))
+    own_config = ConfigDict(config)
+    if options.data.get("negative_key"):  # The trainer reads these examples as it does its own.
+        own_config = override(own_config, {"input.data.negative_key": options.data["negative_key"]})
+    trainer = build_trainer(own_config)
     prefix = options.metric_prefix("", name) or f"{name}/"
     sizes = _loss_pass(options, config, mesh, trainer)
 

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from jaxmem.errors import RunFailed, UserError, unknown
 
-_NAMED_SOURCE_KEYS = ("image_key", "caption_key", "encoding", "split")
+_NAMED_SOURCE_KEYS = ("image_key", "caption_key", "negative_key", "encoding", "split")
 SOURCE_KEYS = ("path", *_NAMED_SOURCE_KEYS, "caption_lines")
 _PREFIX = "--config."
 

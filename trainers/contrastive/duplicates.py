@@ -33,10 +33,11 @@ def identify(image_key: str, stored: Example, example: Example) -> Example:
             f"loss.duplicates=ignore tells images apart by the stored {image_key!r}, but the data "
             f"has only {sorted(stored)}. Make input.pp read the image with inkey=."
         )
-    return {"image_id": _hash(image), "caption_id": _hash(example.get("labels", b""))}
+    return {"image_id": id_of(image), "caption_id": id_of(example.get("labels", b""))}
 
 
-def _hash(value: bytes | np.ndarray) -> np.ndarray:
+def id_of(value: bytes | np.ndarray) -> np.ndarray:
+    """Returns the id of a stored image, or of a text's tokens."""
     data = value if isinstance(value, bytes) else np.asarray(value).tobytes()
     return np.frombuffer(hashlib.sha256(data).digest(), "<u4", count=2)
 

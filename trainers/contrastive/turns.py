@@ -21,11 +21,11 @@ _BELOW_THE_STACK = "embedding/.*|pos_embedding"
 """Without the table of tokens, whose large gradient is better made late."""
 
 
-def image_is_larger(model: ConfigDict, image: ImageTower, text: TextTower) -> bool:
-    """Whether a layer of the image tower holds more for an example than one of the text tower."""
+def image_is_larger(model: ConfigDict, image: ImageTower, text: TextTower, texts: int) -> bool:
+    """Whether an image takes more of a layer's memory than an example's `texts` texts do."""
     patches = model.image.max_patches or math.prod(model_keys.grid(model))
     kept = patches * (1 - image.patch_dropout)
-    return kept * image.spec.mlp_dim >= model.text.max_len * text.spec.mlp_dim
+    return kept * image.spec.mlp_dim >= texts * model.text.max_len * text.spec.mlp_dim
 
 
 def after(z: jax.Array, params: Any) -> tuple[jax.Array, Any]:

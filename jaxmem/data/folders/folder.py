@@ -39,6 +39,7 @@ class FolderSource(Source):
         self._is_plain = data.plain_folder
         self._sidecars = Sidecars(listing.path, data)
         self._has_json = any(files.suffix(name) == "json" for name in listing.others)
+        self._reads_other_json = False
 
         images = listing.images
         captions = self._sidecars.pair(listing)
@@ -72,7 +73,9 @@ class FolderSource(Source):
         if self.captioned:
             if not caption:
                 raise BadRecord("missing caption")
-            example["caption"] = self._sidecars.caption(caption)
+            example = self._sidecars.read(caption)
+        if self._reads_other_json and "json" not in example:
+            example |= self._sidecars.json_of(f"{stem(caption or image)}.json")
         if self.class_names:
             if "/" not in image:
                 raise BadRecord("not in a class folder")
@@ -128,6 +131,8 @@ class FolderSource(Source):
             return
         indices = range(len(self)) if listing.others else ()
         captions = list(filter(None, (self._names(index).caption for index in indices)))
+        if not captions or any(files.suffix(name) != "json" for name in captions):
+            self._reads_other_json = self._sidecars.have_negatives(listing)
         if self.captioned:
             self._sidecars.note_more_lines(captions, listing)
             return

@@ -5,7 +5,7 @@ import posixpath
 from typing import Any
 
 from jaxmem.data.folders.listing import Listing, some, spread, stem
-from jaxmem.data.source import NO_CAPTION, BadRecord, attempt
+from jaxmem.data.source import NO_CAPTION, BadRecord, Example, attempt
 from jaxmem.data.splits import Request
 from jaxmem.data.storage import files
 from jaxmem.data.storage.text import Decoder
@@ -28,6 +28,7 @@ class Sidecars:
         self._path = path
         self._decoder = Decoder(path, data.encoding)
         self._key = data.caption_key
+        self._negative_key = data.negative_key
         self._lines = data.caption_lines
         self._is_plain = data.plain_folder
         self._field = ""
@@ -52,17 +53,31 @@ class Sidecars:
             return texts
         return [text or other for text, other in zip(texts, objects, strict=True)]
 
-    def caption(self, name: str) -> str | list[str]:
-        """Returns what a caption file holds, or raises `BadRecord`."""
+    def read(self, name: str) -> Example:
+        """Returns a caption file's "caption", and all of its "json". It may raise `BadRecord`."""
+        text = self._text(name)
         if files.suffix(name) != "json":
-            lines = self._text(name).splitlines()
+            lines = text.splitlines()
             # Unless they are used, later lines may be in any encoding.
-            return columns.caption_of(lines if self._lines else lines[:1])
-        value = self._json(name)
+            return {"caption": columns.caption_of(lines if self._lines else lines[:1])}
+        value = _parsed(text, name)
         if isinstance(value, dict):
             found = columns.candidates(list(value), "caption", self._field)
             value = value[found[0]] if found else None
-        return columns.caption_of(value)
+        return {"caption": columns.caption_of(value)} | _as_member(text)
+
+    def json_of(self, name: str) -> Example:
+        """Returns the entry "json" with the content of a file, or no entry if it is unreadable."""
+        text = attempt(self._text, name)
+        return {} if isinstance(text, BadRecord) else _as_member(text)
+
+    def have_negatives(self, listing: Listing) -> bool:
+        """Whether the .json files may hold hard negatives, judging by a sample of them."""
+        names = [name for name in listing.others if files.suffix(name) == "json"]
+        if self._negative_key:
+            return bool(names)
+        fields = (field for name in spread(names, _PROBES) for field in self.fields(name))
+        return any(columns.is_negative(field, "") for field in fields)
 
     def fields(self, name: str) -> dict[str, Any]:
         """Returns the object in a .json file. It is empty if there is none."""
@@ -92,7 +107,8 @@ class Sidecars:
         values = [attempt(self._json, name) for name in spread(names, _PROBES)]
         keys = {columns.canonical(k): k for x in values if isinstance(x, dict) for k in x}
         wanted = "" if self._key.lstrip(".").lower() == "json" else self._key.removeprefix("json.")
-        found = columns.candidates(list(keys.values()), "caption", wanted)
+        texts = columns.without_negatives(list(keys.values()), self._negative_key)
+        found = columns.candidates(texts, "caption", wanted)
         plain = [key for key in found if columns.canonical(key) in ("caption", "captions")]
         likeliest = plain or found
         if len(likeliest) > 1:
@@ -114,10 +130,19 @@ class Sidecars:
             raise
 
     def _json(self, name: str) -> Any:
-        try:
-            return json.loads(self._text(name), parse_float=str, strict=False)
-        except (ValueError, RecursionError):
-            raise BadRecord("caption file is not JSON", name) from None
+        return _parsed(self._text(name), name)
+
+
+def _parsed(text: str, name: str) -> Any:
+    try:
+        return json.loads(text, parse_float=str, strict=False)
+    except (ValueError, RecursionError):
+        raise BadRecord("caption file is not JSON", name) from None
+
+
+def _as_member(text: str) -> Example:
+    """Returns a JSON text as a shard's sample holds it."""
+    return {"json": text.encode(errors="surrogatepass")}
 
 
 def _pair(listing: Listing, endings: tuple[str, ...], only_beside: bool) -> list[str]:

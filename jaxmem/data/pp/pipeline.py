@@ -4,6 +4,7 @@ The string is data: its arguments are Python literals, and nothing in it is eval
 """
 
 import ast
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ _PICKERS = ("choice", "tokenize")
 """Ops that take one text of several."""
 _OP_TEXT = re.compile(r"""(?:'(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*"|[^|])+""")
 """The text between two `|` that are outside quotes."""
-_Extend = Callable[[Example, Example], Example]
+_Extend = Callable[..., Example]
 
 
 class _Call(NamedTuple):
@@ -39,12 +40,14 @@ class Pipeline:
 
     Attributes:
         calls: Its ops, as they were written.
-        extend: Makes further entries, from the raw example and the preprocessed one.
+        extend: Makes further entries, from the raw example and the preprocessed one. If it has a
+            parameter `rng`, that gets the example's generator, after the ops have drawn from it.
         float_keys: The entries that leave the host already scaled, as float32.
     """
 
     def __init__(self, calls: Sequence[_Call], extend: _Extend | None = None) -> None:
         self.calls, self.extend = tuple(calls), extend
+        self._extend_draws = extend is not None and "rng" in inspect.signature(extend).parameters
         self._ops = [definition.build(args, kwargs) for definition, args, kwargs in calls]
         _check_patches_come_last(self._ops)
         self._host_ops, self._device_ops = _split(self._ops)
@@ -58,9 +61,10 @@ class Pipeline:
         raw = example
         for op in self._host_ops:
             example = op(example, rng)
-        if self.extend:
-            return example | self.extend(raw, example)
-        return example
+        if not self.extend:
+            return example
+        chance = {"rng": rng} if self._extend_draws else {}
+        return example | self.extend(raw, example, **chance)
 
     def device(self, batch: Example) -> Example:
         """Returns a batch with the scaling that waited for the device. It is traced by JAX."""

@@ -14,9 +14,10 @@ from PIL import Image
 
 from jaxmem.data.loader.batching import describe
 from jaxmem.data.loader.screening import scan
+from jaxmem.data.negatives import HardNegatives
 from jaxmem.data.pixels import images
 from jaxmem.data.preview import contact_sheet
-from jaxmem.data.source import BadRecord, Example, Source
+from jaxmem.data.source import BadRecord, Example, Source, attempt
 
 _NAMED_PER_REASON = 20
 
@@ -28,6 +29,7 @@ class Findings:
     records: int
     usable: int = 0
     captioned: int = 0
+    with_negatives: int = 0
     classes: int = 0
     extremes: tuple[tuple[int, int], ...] = ()
     reasons: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
@@ -39,6 +41,8 @@ class Findings:
             f"{self.records:,} records: {self.usable:,} usable, {self.reasons.total():,} skipped",
             f"With a caption: {self.captioned:,}",
         ]
+        if self.with_negatives:
+            lines.append(f"With hard negatives: {self.with_negatives:,}")
         if self.classes:
             lines.append(f"Classes: {self.classes:,}")
         if self.extremes:
@@ -50,13 +54,16 @@ class Findings:
         return "\n".join(lines)
 
 
-def survey(source: Source, listing: TextIO | None, sample: bool) -> Findings:
+def survey(
+    source: Source, listing: TextIO | None, sample: bool, negatives: HardNegatives | None = None
+) -> Findings:
     """Decodes every record, and returns the counts and the faults.
 
     Args:
         source: The raw examples.
         listing: Takes a line of JSON for each usable example, in source order.
         sample: Whether to keep thumbnails of a uniform sample of them, for a contact sheet.
+        negatives: Reads their hard negatives, if those are to be shown.
     """
     class_names = source.class_names
     found = Findings(len(source), classes=len(class_names))
@@ -71,6 +78,9 @@ def survey(source: Source, listing: TextIO | None, sample: bool) -> Findings:
             images.check_mask_size(images.decode_labels(mask, image), (image.height, image.width))
         caption = _text(example.get("caption"))
         facts = {"caption": caption, "width": image.width, "height": image.height}
+        wrong = attempt(negatives.of, example) if negatives else []
+        if wrong and not isinstance(wrong, BadRecord):  # Only a run that uses them skips for them.
+            facts["negatives"] = wrong
         if listing:
             facts["mean_rgb"] = _mean_rgb(image)
         return facts | _class(example, class_names)
@@ -91,6 +101,9 @@ def survey(source: Source, listing: TextIO | None, sample: bool) -> Findings:
         sizes = sorted([*found.extremes, (facts["width"], facts["height"])], key=np.prod)
         found.extremes = sizes[0], sizes[-1]
         text = str(facts["caption"] or facts.get("class", ""))
+        if "negatives" in facts:
+            found.with_negatives += 1
+            text = " ≠ ".join([text, *facts["negatives"]])
         if len(chosen) < contact_sheet.CELLS:
             chosen.append((index, text))
         else:  # Reservoir sampling: every usable record has the same chance to be on the sheet.

@@ -39,10 +39,11 @@ class Fields(NamedTuple):
         labels = [caption_key] if caption_key in classes else columns.candidates(names, "label")
         labels = labels or list(classes)
         label = labels[0] if len(labels) == 1 else ""
-        uncaptioned = not caption_key and not columns.candidates(names, "caption")
+        texts = columns.without_negatives(names, data.negative_key)
+        uncaptioned = not caption_key and not columns.candidates(texts, "caption")
         if caption_key in classes or (uncaptioned and (masks or label)):
             caption_key = NO_CAPTION
-        chosen = columns.choose(names, image_key, caption_key, where)
+        chosen = columns.choose(names, image_key, caption_key, where, data.negative_key)
         label = "" if label == chosen.caption else label
         return cls(chosen._replace(label=label), masks[0] if masks else "", classes.get(label, []))
 

@@ -41,13 +41,15 @@ class Sample(NamedTuple):
     fault: str = ""
 
 
-def build_index(file: File, image_key: str, caption_key: str, where: str) -> Index:
+def build_index(
+    file: File, image_key: str, caption_key: str, where: str, negative_key: str = ""
+) -> Index:
     """Returns the samples of a shard as flat arrays. Raises if it has no usable one."""
     with file.open() as stream:
         members = _members(stream, where)
         samples = _samples(members, image_key, caption_key)
         fields = sorted({field for sample in samples for field in sample.members})
-        caption = _find_caption(stream, samples, image_key, caption_key, where)
+        caption = _find_caption(stream, samples, image_key, caption_key, negative_key, where)
         if members and caption is None and file.size % tarfile.BLOCKSIZE:
             raise UserError(f"{where} is cut short before its first whole sample. Copy it again.")
         if members and caption is None:
@@ -167,7 +169,12 @@ def _fold_extras(
 
 
 def _find_caption(
-    stream: IO[bytes], samples: list[Sample], image_key: str, caption_key: str, where: str
+    stream: IO[bytes],
+    samples: list[Sample],
+    image_key: str,
+    caption_key: str,
+    negative_key: str,
+    where: str,
 ) -> tuple[str, str] | None:
     """Returns the field of the captions and their key in it: empty if none are needed."""
     pictured = [sample.members for sample in samples if image_field(sample.members, image_key)]
@@ -175,14 +182,16 @@ def _find_caption(
     if caption_key == NO_CAPTION:
         return ("", "") if pictured else None
     for field in [caption_key.lower()] if caption_key else _TEXTS:
-        if field in fields and field != "json":
+        if field in fields and field not in ("json", negative_key.lower()):
             return field, ""
     keys: dict[str, Any] = {}
     for member in [members["json"] for members in pictured if "json" in members][:_PROBES]:
         stream.seek(member.offset)
         keys |= json_fields(stream.read(min(member.size, MAX_RECORD_BYTES)))
     wanted = "" if caption_key == "json" else caption_key.removeprefix("json.")
-    found = columns.candidates(list(keys), "caption", wanted)
+    found = columns.candidates(
+        columns.without_negatives(list(keys), negative_key), "caption", wanted
+    )
     if len(found) > 1:
         raise UserError(
             f"{where}: the caption could be any of {', '.join(found)} in the .json members. "

@@ -26,6 +26,7 @@ class ShardSource(Sharded):
 
     def __init__(self, paths: Sequence[str], data: Request) -> None:
         self._image_key = data.image_key
+        self._negative_key = data.negative_key
         described = descriptions.beside(paths[0])
         self.class_names = described.class_names
         self.templates = described.templates
@@ -65,7 +66,9 @@ class ShardSource(Sharded):
 
     def _index(self, shard: int) -> Index:
         file = self._files[shard]
-        options = self._image_key, self._caption_key, file.path
+        options = [self._image_key, self._caption_key, file.path]
+        if self._negative_key:  # The options name the index in the cache.
+            options.append(self._negative_key)
         return index_cache.index_of(file, tar_index.build_index, *options, spool=self._spool)
 
     @contextlib.contextmanager

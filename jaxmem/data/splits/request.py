@@ -25,6 +25,7 @@ class Request(NamedTuple):
     holdout: float
     image_key: str
     caption_key: str
+    negative_key: str
     encoding: str
     weights: str | Sequence[float] | None
     resample: bool

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import json
 import math
 import re
@@ -20,9 +21,12 @@ _USUAL = {
     ),
     "label": re.compile(r"label|class(name)?"),
 }
+_NEGATIVES = re.compile(r"(hard)?neg(ative)?(caption|text)?s?\d*")
+_WRAPPING = re.compile(r"^json[./]|\.(txt|json)$")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
-_QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
-_LIST = re.compile(rf"\s*\[(?:\s*(?:{_QUOTED})\s*+,?)*+\s*\]\s*")
+QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
+NULL = r"None|null|nan|NaN"
+_LIST = re.compile(rf"\s*\[(?:\s*(?:{QUOTED})\s*+,?)*+\s*\]\s*")
 
 
 class Columns(NamedTuple):
@@ -46,10 +50,31 @@ def candidates(names: Sequence[str], role: str, key: str = "") -> list[str]:
     return [name for name in names if _USUAL[role].fullmatch(canonical(name))]
 
 
-def choose(names: Sequence[str], image_key: str, caption_key: str, where: str) -> Columns:
+@functools.lru_cache(maxsize=1024)
+def is_negative(name: str, key: str) -> bool:
+    """Whether a field has the name `key`, or without one a name that is usual for hard negatives.
+
+    A tar member's ending is optional, and so is the `json.` before a field of its JSON.
+    """
+    bare = canonical(_WRAPPING.sub("", name))
+    if key:
+        return canonical(key) in (bare, canonical(name))
+    return bool(_NEGATIVES.fullmatch(bare))
+
+
+def without_negatives(names: Sequence[str], negative_key: str) -> list[str]:
+    """Returns the names that may be the caption's, once the hard negatives have taken theirs."""
+    key = negative_key.removeprefix("json.")
+    return [name for name in names if not (key and is_negative(name, key))]
+
+
+def choose(
+    names: Sequence[str], image_key: str, caption_key: str, where: str, negative_key: str = ""
+) -> Columns:
     """Returns the columns to read. Raises unless there is exactly one reading."""
     images = candidates(names, "image", image_key)
-    captions = [] if caption_key == NO_CAPTION else candidates(names, "caption", caption_key)
+    texts = without_negatives(names, negative_key)
+    captions = [] if caption_key == NO_CAPTION else candidates(texts, "caption", caption_key)
     labels = [name for name in candidates(names, "label") if name not in captions]
     label = labels[0] if len(labels) == 1 else ""
     needs_none = label or len(names) == 1
@@ -57,6 +82,8 @@ def choose(names: Sequence[str], image_key: str, caption_key: str, where: str) -
     for role, key, found in (("image", image_key, images), ("caption", caption_key, captions)):
         if len(found) > 1:
             problem = f"{' and '.join(map(repr, found))} could each be the {role} column"
+        elif not found and key != NO_CAPTION and candidates(names, role, key):
+            problem = f"data.negative_key={negative_key!r} names the only caption column"
         elif not found and (role == "image" or not is_caption_optional):
             problem = f"there is no column {key!r}" if key else f"there is no {role} column"
         else:
@@ -76,6 +103,14 @@ def text_of(value: object) -> str:
 
 def caption_of(value: object) -> str | list[str]:
     """Returns a field as a caption, or several. Raises `BadRecord` if it holds none."""
+    texts = texts_in(value)
+    if not texts:
+        raise BadRecord("empty caption")
+    return texts if len(texts) > 1 else texts[0]
+
+
+def texts_in(value: object) -> list[str]:
+    """Returns the texts in a field, but for empty ones. Raises `BadRecord` for other content."""
     values = [v for v in (value if isinstance(value, list) else [value]) if not _is_null(v)]
     values = [v.decode(errors="surrogateescape") if isinstance(v, bytes) else v for v in values]
     if not all(isinstance(v, str | int | float) for v in values):
@@ -83,9 +118,7 @@ def caption_of(value: object) -> str | list[str]:
     texts = list(filter(None, (str(v).replace("\0", "").strip() for v in values)))
     if any(map(_SURROGATE.search, texts)):
         raise BadRecord("caption is not UTF-8", "data.encoding names another")
-    if not texts:
-        raise BadRecord("empty caption")
-    return texts if len(texts) > 1 else texts[0]
+    return texts
 
 
 def listed(cell: str) -> str | list[str]:
@@ -94,7 +127,7 @@ def listed(cell: str) -> str | list[str]:
         with contextlib.suppress(ValueError):
             return json.loads(cell, strict=False)
         with contextlib.suppress(SyntaxError, ValueError):
-            return [ast.literal_eval(text) for text in re.findall(_QUOTED, cell)]
+            return [ast.literal_eval(text) for text in re.findall(QUOTED, cell)]
     return cell
 
 

@@ -87,7 +87,9 @@ class _InMemory:
 
 
 def _index_of(file: File, data: Request) -> File | _InMemory:
-    options = data.image_key, data.caption_key, data.encoding
+    options = [data.image_key, data.caption_key, data.encoding]
+    if data.negative_key:  # The options name the index in the cache.
+        options.append(data.negative_key)
     try:
         return index_cache.copy_of(file, _write_index, *options)
     except UserError:  # A fault of the table is raised again here, but not one of the cache.
@@ -98,10 +100,15 @@ def _index_of(file: File, data: Request) -> File | _InMemory:
 
 
 def _write_index(
-    file: File, out: IO[bytes], image_key: str, caption_key: str, encoding: str
+    file: File,
+    out: IO[bytes],
+    image_key: str,
+    caption_key: str,
+    encoding: str,
+    negative_key: str = "",
 ) -> None:
     readable = text.as_utf8(file, encoding)
-    form = index.find_format(readable.file, image_key, caption_key, file.path)
+    form = index.find_format(readable.file, image_key, caption_key, file.path, negative_key)
     summary = index.scan(readable.file, form, out, file.path)._asdict()
     readable.file.check_unchanged()
     summary["encoding"] = readable.encoding

@@ -137,7 +137,9 @@ class _Lines:
             yield line
 
 
-def find_format(file: File, image_key: str, caption_key: str, where: str) -> Format:
+def find_format(
+    file: File, image_key: str, caption_key: str, where: str, negative_key: str = ""
+) -> Format:
     """Finds the header, below any title, and the delimiter that splits it into known names."""
     with file.open() as stream:
         head = _Lines(stream, where).head(_HEADER_WITHIN_LINES)
@@ -145,9 +147,10 @@ def find_format(file: File, image_key: str, caption_key: str, where: str) -> For
     content = [line.strip() for line in lines if _is_content(line)]
     if content and content[0].startswith("{"):
         names = _json_names(content, where)
-        return Format("", names, columns.choose(names, image_key, caption_key, where), 0)
+        chosen = columns.choose(names, image_key, caption_key, where, negative_key)
+        return Format("", names, chosen, 0)
     header = _find_header(lines, image_key, where)
-    chosen = columns.choose(header.names, image_key, caption_key, where)
+    chosen = columns.choose(header.names, image_key, caption_key, where, negative_key)
     return Format(header.delimiter, header.names, chosen, header.line)
 
 

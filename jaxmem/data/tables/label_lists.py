@@ -4,16 +4,15 @@ import re
 from collections.abc import Iterable
 
 from jaxmem.data.tables import columns
+from jaxmem.data.tables.columns import NULL, QUOTED
 
-_QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
 _NUMBER = r"[+-]?\d++(?:\.\d*+)?"
-_NULL = r"None|null|nan|NaN"
-_NUMPY_SCALAR = re.compile(rf"np\.\w+\(({_QUOTED}|{_NUMBER})\)")
-_ITEM = re.compile(rf"({_QUOTED})|({_NUMBER})|{_NULL}")
-_LIST = re.compile(rf"\[(?:\s*+(?:{_QUOTED}|{_NULL}|{_NUMBER}(?![+-]))\s*+,?)*+\s*\]")
-_TUPLE_OR_SET = re.compile(rf"[({{](?:\s*+(?:{_QUOTED})\s*+,?)++\s*[)}}]")
+_NUMPY_SCALAR = re.compile(rf"np\.\w+\(({QUOTED}|{_NUMBER})\)")
+_ITEM = re.compile(rf"({QUOTED})|({_NUMBER})|{NULL}")
+_LIST = re.compile(rf"\[(?:\s*+(?:{QUOTED}|{NULL}|{_NUMBER}(?![+-]))\s*+,?)*+\s*\]")
+_TUPLE_OR_SET = re.compile(rf"[({{](?:\s*+(?:{QUOTED})\s*+,?)++\s*[)}}]")
 _UNQUOTED_LIST = re.compile(r"\[[^\[\]]*\]|\{[^{}]*\}")
-_NESTED = re.compile(rf"\[\s*[\[{{].*\]|\{{\s*(?:{_QUOTED})\s*:.*\}}", re.DOTALL)
+_NESTED = re.compile(rf"\[\s*[\[{{].*\]|\{{\s*(?:{QUOTED})\s*:.*\}}", re.DOTALL)
 
 
 def labels_by_cell(cells: Iterable[str]) -> dict[str, list[str]]:

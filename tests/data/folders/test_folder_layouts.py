@@ -252,7 +252,8 @@ def test_json_beside_each_image(tmp_path):
 def test_class_folders_keep_their_labels_beside_json(tmp_path):
     write(tmp_path, {f"{x}/1.jpg": x for x in ("cat", "dog")})
     write(tmp_path, {f"{x}/1.json": f'{{"caption": "a {x}"}}' for x in ("cat", "dog")})
-    assert open_source(dict(path=tmp_path))[1] == dict(image=b"dog", caption="a dog", label=1)
+    expected = dict(image=b"dog", caption="a dog", label=1, json=b'{"caption": "a dog"}')
+    assert open_source(dict(path=tmp_path))[1] == expected
 
 
 def test_caption_lines(tmp_path, said):

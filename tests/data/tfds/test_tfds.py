@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits
 from tensorboardX.record_writer import masked_crc32c
 from tensorflow_datasets.proto import tf_example_pb2
 
-from jaxmem.data import encode_png
+from jaxmem.data import HardNegatives, encode_png
 from jaxmem.data.opening import open_source
 from jaxmem.data.source import BadRecord
 from jaxmem.errors import UserError
@@ -152,6 +152,8 @@ def test_nested_features_keep_their_images_encoded(tmp_path):
     assert example["views"] == {"left": png}
     assert list(example["captions"]) == [b"a", b"b"]
     assert list(example["box"]) == [0.5, 2]
+
+    assert HardNegatives(data | {"negative_key": "captions"}).of(example) == ["a", "b"]
 
     data["image_key"] = "views/left"
     example = open_source({**data, "caption_key": "captions"})[0]

@@ -82,7 +82,7 @@ def test_an_image_that_is_stored_under_another_name():
     source = [dict(files=dict(jpg=x["image"]), caption=x["caption"]) for x in PAIRS]
     np.testing.assert_equal(batches(step, source), batches(make_step(IGNORE), PAIRS))
     with pytest.raises(UserError, match="by the stored 'files/jpg'"):
-        step.trainer.extend_example(PAIRS[0], {})
+        step.trainer.extend_example(PAIRS[0], {}, rng=None)
 
 
 @pytest.mark.slow
