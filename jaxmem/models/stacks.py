@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxmem.models.dense import layer_variables
 from jaxmem.models.layers import Keys, fold
 from jaxmem.models.remat import Compute
 from jaxmem.runtime import compiling
@@ -29,7 +30,7 @@ def run_layer(
         return y
 
     def apply(params: Any, *inputs: Any) -> Any:
-        return layer.apply({"params": gather(params) if gather else params}, *inputs)
+        return layer.apply(layer_variables(params, gather), *inputs)
 
     checkpointed = compute.checkpoint(apply, gathers=gather is not None)
     return checkpointed(owner.get_variable("params", name), *inputs)
@@ -83,7 +84,7 @@ def run_stack(
         params, index = params_and_index
         if unrolled:
             rows, params = _in_turn((rows, params))
-        variables = {"params": gather(params) if gather else params}
+        variables = layer_variables(params, gather)
         y: Any = block.apply(variables, rows.reshape(x.shape), *shared, keys=fold(keys, index))
         return y.reshape(rows.shape), None
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 
 import flax.linen as nn
@@ -12,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from jaxmem.models.attention import KEPT, Valid, attend, chosen
+from jaxmem.models.dense import Weights, jointly
 from jaxmem.models.layers import Keys, LayerNorm, dropout, fold
 from jaxmem.models.remat import Compute, activation
 from jaxmem.models.stacks import Gather, run_stack
@@ -79,30 +79,6 @@ class Transformer:
         return LayerNorm(self.epsilon, self.compute.dtype, name=name)
 
 
-class _Weights(nn.Module):
-    """The kernel and bias of `nn.DenseGeneral`, stored in its shapes and returned flat."""
-
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    kernel_init: _Initializer
-    dtype: str
-
-    @nn.compact
-    def __call__(self) -> tuple[jax.Array, jax.Array]:
-        flat = math.prod(self.inputs), math.prod(self.outputs)
-        kernel = self.param(
-            "kernel",
-            lambda key, shape: self.kernel_init(key, flat, jnp.float32).reshape(shape),
-            self.inputs + self.outputs,
-        )
-        bias = self.param("bias", nn.initializers.zeros, self.outputs)
-        return jnp.asarray(kernel, self.dtype).reshape(flat), jnp.asarray(bias, self.dtype).ravel()
-
-
-def _project(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
-    return x.astype(kernel.dtype).reshape(-1, len(kernel)) @ kernel + bias
-
-
 class Attention(nn.Module):
     """Multi-head attention from `x` to `context`."""
 
@@ -114,22 +90,20 @@ class Attention(nn.Module):
         dtype = spec.compute.dtype
         heads = (spec.num_heads, spec.width // spec.num_heads)
         query, key, value = (
-            _Weights((spec.width,), heads, spec.inits.qkv, dtype, name=name)()
+            Weights((spec.width,), heads, spec.inits.qkv, dtype, name=name)()
             for name in ("query", "key", "value")
         )
         queries = jax.ShapeDtypeStruct((*x.shape[:2], *heads), dtype)
-        # One product reads `x` once. The fused kernel would need its three parts copied out.
+        rows, context_rows = x.reshape(-1, spec.width), context.reshape(-1, spec.width)
+        # The fused kernel would need the three parts of one product copied out.
         if x is context and chosen(spec.compute.attention, queries, x.shape[1], valid) != "cudnn":
-            kernels, biases = zip(query, key, value, strict=True)
-            joined = _project(x, jnp.concatenate(kernels, -1), jnp.concatenate(biases, -1))
-            # Without the barrier, XLA may take the product apart again.
-            qkv = jnp.split(jax.lax.optimization_barrier(joined), 3, axis=-1)
+            qkv = jointly([query, key, value], rows)
         else:
-            qkv = [_project(x, *query), _project(context, *key), _project(context, *value)]
+            qkv = [query(rows), key(context_rows), value(context_rows)]
         q, k, v = (y.reshape(len(x), -1, *heads) for y in qkv)
         y = attend(q, k, v, valid, causal=spec.causal, implementation=spec.compute.attention)
-        out = _Weights(heads, (spec.width,), spec.inits.attention_out, dtype, name="out")()
-        return _project(y, *out).reshape(x.shape)
+        out = Weights(heads, (spec.width,), spec.inits.attention_out, dtype, name="out")()
+        return out(y.reshape(rows.shape)).reshape(x.shape)
 
 
 def _swiglu(x: Float[Array, "*batch doubled"]) -> Float[Array, "*batch hidden"]:
@@ -145,14 +119,17 @@ class MlpBlock(nn.Module):
     @nn.compact
     def __call__(self, x: Tokens, keys: Keys = None) -> Tokens:
         spec = self.spec
-        bias = nn.initializers.normal(spec.inits.mlp_bias_std)
-        dense = functools.partial(nn.Dense, dtype=spec.compute.dtype, bias_init=bias)
+        bias_init = nn.initializers.normal(spec.inits.mlp_bias_std)
+        weights = functools.partial(Weights, dtype=spec.compute.dtype, bias_init=bias_init)
         is_gated = spec.activation == "swiglu"
-        y = dense(2 * spec.mlp_dim if is_gated else spec.mlp_dim, kernel_init=spec.inits.mlp_in)(x)
+        hidden = 2 * spec.mlp_dim if is_gated else spec.mlp_dim
+        up = weights((spec.width,), (hidden,), spec.inits.mlp_in, name="Dense_0")()
+        down = weights((spec.mlp_dim,), (spec.width,), spec.inits.mlp_out, name="Dense_1")()
+        y = up(x)
         y = checkpoint_name(y, "product")  # For the remat policy "dots".
         y = activation(_swiglu if is_gated else ACTIVATIONS[spec.activation])(y)
         y = dropout(y, spec.dropout, keys)
-        return dense(spec.width, kernel_init=spec.inits.mlp_out)(y)
+        return down(y)
 
 
 class Block(nn.Module):

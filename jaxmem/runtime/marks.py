@@ -1,4 +1,4 @@
-"""How the step tells a stack of layers which of them are trained."""
+"""How the step tells a stack of layers which of them are trained, and which adapted."""
 
 import dataclasses
 from typing import Any
@@ -30,3 +30,27 @@ class Trained:
     @classmethod
     def strip(cls, tree: Any) -> Any:
         return jax.tree.map(lambda x: x.value if cls.marks(x) else x, tree, is_leaf=cls.marks)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Adapted:
+    """A kernel with LoRA's adapters. `Context.gather` puts its `total` in its place."""
+
+    kernel: Any
+    a: Any
+    b: Any
+    scale: float = dataclasses.field(metadata={"static": True})
+
+    def total(self) -> jax.Array:
+        """Returns kernel + scale · a @ b."""
+        return self.kernel + _product(self.scale * self.a, self.b).reshape(self.kernel.shape)
+
+
+@jax.custom_jvp
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Returns a @ b, hidden from `memory.remat`, which would keep this whole kernel."""
+    return a @ b
+
+
+_product.defjvps(lambda da, _, a, b: da @ b, lambda db, _, a, b: a @ db)

@@ -1,7 +1,7 @@
 """LoRA (arXiv 2106.09685), for any trainer: its functions see kernel + alpha / rank · a @ b.
 
 The adapters are parameters beside their kernel. A layered kernel gets its sum in `Context.gather`,
-so that only one layer's sum and one layer's full gradient exist at a time.
+so that only one layer's sum exists at a time. `models/dense.py` spares such a kernel its gradient.
 """
 
 import dataclasses
@@ -19,6 +19,7 @@ from jaxmem import trees
 from jaxmem.config.defaults import engine_value, has_own_lora
 from jaxmem.errors import UserError
 from jaxmem.runtime import mapped
+from jaxmem.runtime.marks import Adapted
 from jaxmem.step.rules import matches
 from jaxmem.trainer import Clock, Trainer, Variables
 
@@ -101,29 +102,12 @@ def silenced(params: Mapping[str, Any]) -> dict[str, Any]:
     return {b: params[b] * 0 for _, b in map(_adapters, _adapted(params))}
 
 
-@jax.custom_jvp
-def _product(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Returns a @ b, hidden from `memory.remat`, which would keep this whole kernel."""
-    return a @ b
-
-
-_product.defjvps(lambda da, _, a, b: da @ b, lambda db, _, a, b: a @ db)
-
-
 class _Matrix(NamedTuple):
     """A kernel seen as a matrix. `depth` is empty, or holds the number of stacked layers."""
 
     depth: tuple[int, ...]
     inputs: int
     outputs: int
-
-
-class _Pending(NamedTuple):
-    """A layered kernel and its adapters, which `Context.gather` sums a layer at a time."""
-
-    kernel: Any
-    a: Any
-    b: Any
 
 
 class Adaptation:
@@ -238,19 +222,15 @@ class Adaptation:
             params[b] = jnp.zeros((*depth, self._rank, outputs))
         return variables._replace(params=trees.unflatten(params))
 
-    def _sum(self, kernel: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-        return kernel + _product(self._scale * a, b).reshape(kernel.shape)
-
     def _seeing_sums(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps a function that takes the variables first and the context last."""
 
-        def join(name: str, kernel: Any, a: Any, b: Any) -> _Pending | jax.Array:
-            if re.fullmatch(self._base.layered, name):
-                return _Pending(kernel, a, b)
-            return self._sum(kernel, a, b)
+        def join(name: str, kernel: Any, a: Any, b: Any) -> Adapted | jax.Array:
+            adapted = Adapted(kernel, a, b, self._scale)
+            return adapted if re.fullmatch(self._base.layered, name) else adapted.total()
 
-        def is_pending(x: Any) -> bool:
-            return isinstance(x, _Pending)
+        def is_adapted(x: Any) -> bool:
+            return isinstance(x, Adapted)
 
         def wrapped(variables: Variables, *others: Any) -> Any:
             *arguments, ctx = others
@@ -258,7 +238,7 @@ class Adaptation:
             def gather(tree: trees.Tree) -> trees.Tree:
                 whole = ctx.gather(tree) if ctx.gather else tree
                 return jax.tree.map(
-                    lambda x: self._sum(*x) if is_pending(x) else x, whole, is_leaf=is_pending
+                    lambda x: x.total() if is_adapted(x) else x, whole, is_leaf=is_adapted
                 )
 
             params = _joined(variables.params, join)
@@ -273,7 +253,7 @@ class Adaptation:
         What the hook does to those kernels is dropped.
         """
         assert self._base.after_update
-        sums = _joined(variables.params, lambda _, *parts: self._sum(*parts))
+        sums = _joined(variables.params, lambda _, *parts: Adapted(*parts, self._scale).total())
         new = self._base.after_update(variables._replace(params=sums), clock)
         others = {k: x for k, x in trees.flatten(new.params).items() if k not in self._matrices}
         return new._replace(params=trees.unflatten(trees.flatten(variables.params) | others))

@@ -167,6 +167,12 @@ def test_a_frozen_lower_layer_costs_a_forward_pass_and_keeps_nothing(keys):
     assert sizes[1].temp_size_in_bytes < 1.1 * sizes[0].temp_size_in_bytes
 
 
+def test_a_step_spares_the_products_for_the_kernels_gradients():
+    sizes = {"model": dict(width=768, mlp_dim=3072, depth=12, num_heads=12)}
+    full, adapted = (step_of(classify(sizes | keys)) for keys in ({}, {"lora.rank": 16}))
+    assert flops(adapted.single.trace()) < 0.72 * flops(full.single.trace())
+
+
 def test_no_remat_keeps_a_sum_for_each_layer():
     keys = {"model.width": 256, "model.depth": 24, "input.batch_size": 1, "model.patch_size": 8}
     guess = Estimate.of(step_of(classify(LORA | keys)), load_card("h100"))
