@@ -117,7 +117,7 @@ class Differentiator:
             return self.pull_back(gradients, variables, microbatch, cotangents), None
 
         microbatches = _split(examples, self.passes)
-        outputs = lax.map(functools.partial(self.forward, variables), microbatches)
+        outputs = lax.map(self.first_pass(variables), microbatches)
         outputs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), outputs)
         sums, cotangents = self.score(variables, outputs, examples, scale)
         inputs = microbatches, _split(cotangents, self.passes)
@@ -155,10 +155,18 @@ class Differentiator:
 
         return jax.jit(adding)  # So that finding the shapes and adding share one trace.
 
-    def forward(self, variables: Variables, some: Examples) -> Any:
-        """Returns the trainer's outputs, in the first of two passes."""
-        with jax.named_scope(FIRST_PASS):
-            return self._outputs(variables, some)
+    def first_pass(self, variables: Variables) -> Callable[[Examples], Any]:
+        """Returns what makes the trainer's outputs in the first of two passes.
+
+        All its calls share the variables that are gathered whole, as this pass has room for them.
+        """
+        seen, ctx = self.for_trainer(variables)
+
+        def outputs(some: Examples) -> Any:
+            with jax.named_scope(FIRST_PASS):
+                return self.trainer.forward(seen, *self._inputs(some, ctx))
+
+        return outputs
 
     def score(
         self, variables: Variables, outputs: Any, examples: Examples, scale: Scale
@@ -179,10 +187,11 @@ class Differentiator:
     def pull_back(
         self, gradients: Flat, variables: Variables, some: Examples, cotangents: list[jax.Array]
     ) -> Flat:
-        """Repeats `forward` with the same keys, and adds the gradient for these `cotangents`."""
+        """Repeats the first pass with its keys, and adds the gradient for these `cotangents`."""
 
         def outputs(trained: Flat) -> tuple[list[jax.Array], None]:
-            return _floats(self._outputs(_with_trained(variables, trained), some)), None
+            seen, ctx = self.for_trainer(_with_trained(variables, trained))
+            return _floats(self.trainer.forward(seen, *self._inputs(some, ctx))), None
 
         trained = self._trained(variables)
         gradients, _ = pulled_back(outputs, trained, cotangents, gradients, self.first_layers)
@@ -245,10 +254,6 @@ class Differentiator:
         if some.previous:
             previous = self.finish({name: x[:1] for name, x in some.previous.items()})
         return self.finish(some.batch), dataclasses.replace(ctx, keys=some.keys, previous=previous)
-
-    def _outputs(self, variables: Variables, some: Examples) -> Any:
-        seen, ctx = self.for_trainer(variables)
-        return self.trainer.forward(seen, *self._inputs(some, ctx))
 
     def _objective(
         self, variables: Variables, some: Examples, scale: Scale, trained: Flat

@@ -84,7 +84,7 @@ class Passes:
         differentiator = self._differentiator
 
         def outputs_of(part: _Microbatch) -> Any:
-            return differentiator.forward(part.variables, part.examples)
+            return differentiator.first_pass(part.variables)(part.examples)
 
         def for_all_passes(shape: Any) -> jax.ShapeDtypeStruct:
             return shape.update(shape=(len(shape) * differentiator.passes, *shape.shape[1:]))

@@ -35,6 +35,7 @@ _CAUTION_OF_ADVICE = 1.05
 _OUTSIDE_CHANCE = 0.3
 """That a setting fits, if only `_HOPEFUL` says so."""
 _RUNNERS_UP = 4
+_SHARDING = "memory.sharding"
 _LORA = {"lora.rank": 16, "frozen_dtype": "bfloat16"}
 
 
@@ -60,6 +61,7 @@ def search(
     if best:
         space.rows[best].answer = True
         space.rows[best].runners_up = _runners_up(space, best)
+        _note_repeated_gathers(space, best)
     else:
         _explain(space)
     return list(space.rows.values())
@@ -204,6 +206,21 @@ def _runner_up(space: Candidates, setting: Setting, best: Setting) -> dict[str, 
         "peak_bytes": guess.peak,
         "compiled": setting in space.rows,
     }
+
+
+def _note_repeated_gathers(space: Candidates, best: Setting) -> None:
+    """Shows what `fsdp` with micro-batches sends, and the memory that sending less would take."""
+    row = space.rows[best]
+    if best.get(_SHARDING) != "fsdp" or not best.get(MICROBATCH) or not row.collective_bytes:
+        return
+    guess = space.guess(best.but(_SHARDING, "optimizer"))
+    slowdown = guess.seconds / space.guess(best).seconds - 1
+    row.notes.append(
+        "Under fsdp, each micro-batch gathers the weights and reduces their gradients, so a step "
+        f"sends {units.memory(row.collective_bytes)}. With {_SHARDING}=optimizer they travel once "
+        f"a step. By estimate, that changes the time by {slowdown:+.0%}, and needs "
+        f"{units.memory(guess.peak)}."
+    )
 
 
 def _explain(space: Candidates) -> None:
