@@ -109,6 +109,7 @@ class Trainer:
         finish_metrics: Turns the global batch's means into the scalars to log.
         load_pretrained: Runs on the host. It gets the variables' shapes and `config.model_init`,
             and puts NumPy arrays in the place of those that should not start from `init`.
+        load_teacher: Does the same for the shapes of `frozen["teacher"]`, whenever a run starts.
         without_init: What is amiss if there is no `model_init`, for a warning.
         extend_batch: Runs on the host. From (seed, step, places in the global batch), it makes
             the entries of `example` that do not come from the data.
@@ -133,6 +134,7 @@ class Trainer:
     after_update: Callable[[Variables, Clock], Variables] | None = None
     finish_metrics: Callable[[Mapping[str, jax.Array]], dict[str, jax.Array]] = dict
     load_pretrained: Callable[[Variables, Any], Variables] | None = None
+    load_teacher: Callable[[Tree], Tree] | None = None
     without_init: str = ""
     extend_batch: Callable[[int, int, np.ndarray], Batch] | None = None
     extend_example: Callable[..., Batch] | None = None

@@ -7,6 +7,7 @@ from typing import Any
 from jaxmem.loop.inputs import Inputs
 from jaxmem.loop.opening import Run
 from jaxmem.runtime import hosts
+from jaxmem.step import teachers
 from jaxmem.step.state import TrainState
 from jaxmem.trainer import Variables
 from jaxmem.workdir import leaks, resuming, runs, signature
@@ -37,7 +38,7 @@ class Start:
         else:
             self._pretrained = run.step.initializer.pretrained()
             if hosts.leads():
-                self._signature = signature.of(self._pretrained)
+                self._signature = signature.of(teachers.without(self._pretrained, run.config))
         self._loading = stack.enter_context(contextlib.ExitStack())
         self.inputs = Inputs(run.step, run.source, self.done, self._loading)
 

@@ -46,7 +46,7 @@ class Negatives(NamedTuple):
         mask = jnp.ones(len(self.y), bool) if self.mask is None else self.mask
         return jax.tree.map(pad, self._replace(mask=mask))
 
-    def count(self) -> jax.Array:
+    def texts(self) -> jax.Array:
         """Returns how many texts there are."""
         return jnp.float32(len(self.y) if self.mask is None else self.mask.sum())
 

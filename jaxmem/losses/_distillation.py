@@ -123,9 +123,9 @@ def _forward(partition: Partition, student: _Model, teacher: _Model) -> tuple[ja
     each_pair = functools.partial(sweep, ids=Identities(), partition=partition)
     rows, columns = (student.x, teacher.x), (student.y, teacher.y)
     (by_row,), by_column = each_pair(normalisers, rows, columns, (_NORMALISERS,), _NORMALISERS)
-    rows, columns = (*rows, by_row), (*columns, by_column)
+    normalised = (*rows, by_row), (*columns, by_column)
     gradient = Total(student.x.shape[1:], dtype=student.x.dtype)
-    (loss, dx), dy = each_pair(cross_entropy, rows, columns, (Total(), gradient), gradient)
+    (loss, dx), dy = each_pair(cross_entropy, *normalised, (Total(), gradient), gradient)
     return loss.sum() / 2, _Model(*_common.gradients(dx, dy, student.x, student.t))
 
 

@@ -53,7 +53,7 @@ def of_batch(
     rivals, *counted = by_row
     own = matching_cosines(examples.x, examples.y)
     is_right = own > rivals + _TIE
-    texts = len(own) + (negatives.count() if negatives else 0.0)
+    texts = len(own) + (negatives.texts() if negatives else 0.0)
     positive, accuracy, texts, t, b = partition.mean(
         (own.mean(), is_right.mean(dtype=jnp.float32), texts, t, jnp.float32(b))
     )

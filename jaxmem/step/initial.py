@@ -59,19 +59,28 @@ class Initializer:
             self.shapes = self.shapes._replace(optimizer=moments)
 
     def pretrained(self) -> Variables:
-        """Reads `model_init` on the host. Variables that it does not give are None."""
-        shapes = self.shapes.variables
+        """Reads `model_init` and any teacher on the host. Variables that neither gives are None."""
+        return host_variables(self.shapes.variables, lambda: self._with_teacher(self._started()))
+
+    def _started(self) -> Variables:
+        """Returns the variables' shapes, with the arrays of `model_init` in their places."""
         source = plain(self._config.model_init)
         load = self._trainer.load_pretrained
         if source:
             if not load:
                 raise UserError(f"The trainer {self._config.trainer} cannot load a model_init.")
-            return host_variables(shapes, lambda: load(shapes, source))
+            return load(self.shapes.variables, source)
         if self._trainer.without_init:
             logging.getLogger(__name__).warning(
                 "model_init is not set, so %s.", self._trainer.without_init
             )
-        return jax.tree.map(lambda _: None, shapes)
+        return self.shapes.variables
+
+    def _with_teacher(self, variables: Variables) -> Variables:
+        if not self._trainer.load_teacher:
+            return variables
+        teacher = self._trainer.load_teacher(variables.frozen["teacher"])
+        return variables._replace(frozen=variables.frozen | {"teacher": teacher})
 
     def variables(self, given: Variables | None = None) -> Variables:
         """Puts the `given` NumPy variables on the devices. The others start at random."""

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from jaxmem.config.values import plain
 from jaxmem.errors import UserError
 from jaxmem.runtime import plugins
-from jaxmem.step import lora
+from jaxmem.step import lora, teachers
 from jaxmem.trainer import Variables
 from jaxmem.weights import blending, drafts, npz, peft_export, publishing, saved
 from jaxmem.weights.open_clip.exports import point_at
@@ -55,6 +55,7 @@ def export(
         _check_target(target, form)
         step, variables = read_variables(workdir, step, ema)
         config = read_config(workdir, trainer, step)
+        variables = teachers.without(variables, config)
         # The tokenizer and `model_init` are read again, wherever this command is run.
         here = ConfigDict(located(plain(config), workdir, step)).lock()
         if blend < 1:

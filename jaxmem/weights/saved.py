@@ -12,7 +12,7 @@ from jaxmem.errors import UserError
 from jaxmem.runtime import plugins, tensor_files
 from jaxmem.runtime.hub import Repo, split_scheme
 from jaxmem.runtime.layouts import LAYOUTS
-from jaxmem.step import lora
+from jaxmem.step import lora, teachers
 from jaxmem.trainer import Variables
 from jaxmem.weights import names, npz, saved_pp
 from jaxmem.workdir.runs import locate, located, read_config, stored_config
@@ -102,9 +102,10 @@ def read_run(source: str, like: Variables | None = None) -> Variables:
     else:
         workdir = locate(source)
         step, variables = read_variables(workdir)
-        flat = trees.flatten(variables._asdict())
+        config = stored_config(workdir, step)
+        flat = trees.flatten(teachers.without(variables, config)._asdict())
         del variables  # So that each kernel is freed once it has been merged.
-        saved = lora.merged_flat(flat, stored_config(workdir, step))
+        saved = lora.merged_flat(flat, config)
     if like is None:
         return saved
     pairs = zip(like, saved, strict=True)
@@ -115,5 +116,7 @@ def describe_run(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the part of a run's config that its weights need."""
     shared = ENGINE_KEYS.keys() - {"lora"} if has_own_lora(config) else ENGINE_KEYS
     own = {k: x for k, x in config.items() if k not in shared and not durations.rivals(k)}
+    if teachers.is_in(config):
+        own = {key: x for key, x in own.items() if key not in teachers.KEYS}
     pp = saved_pp.inference_pp(config)
     return own | dict(trainer=config["trainer"], input=dict(pp=pp))

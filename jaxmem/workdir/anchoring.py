@@ -10,6 +10,7 @@ from typing import Any
 from jaxmem.runtime.hub import split_scheme
 
 _DATA_PATHS = ("path", "mask_path", "data_dir")
+_TEACHER = ("teacher",), ("teacher_config", "source")
 _BRACES = re.compile(r"\{([^{},]*?)(?:,|\.\.)[^{}]*\}")
 """Its group is the first name that a pair of braces stands for."""
 _QUOTED = re.compile(r"""\br?"([^"]*)"|\br?'([^']*)'|"([^"]*)"|'([^']*)'""")
@@ -19,8 +20,8 @@ _TOKENIZER_FILES = ("tokenizer*.json", "*.model", "vocab.txt")
 def anchored(value: Any, folders: Sequence[Path], keys: tuple[str, ...] = ()) -> Any:
     """Returns a plain config whose relative paths start at the first of `folders` that has them.
 
-    Those are the paths of data and of `model_init`, the tokenizers in a `pp`, and any other value
-    that names a file with a suffix. What none of the folders has, such as a hub's id, is kept.
+    Those are the paths of data and of weights, the tokenizers in a `pp`, and any other value that
+    names a file with a suffix. What none of the folders has, such as a hub's id, is kept.
     `keys` is the way from the config's root to `value`.
     """
     if isinstance(value, dict):
@@ -32,7 +33,7 @@ def anchored(value: Any, folders: Sequence[Path], keys: tuple[str, ...] = ()) ->
     section, key = keys[0], keys[-1]
     if key in _DATA_PATHS:
         return "::".join(_absolute(part.strip(), folders) for part in value.split("::"))
-    if section == "model_init":
+    if section == "model_init" or keys in _TEACHER:
         scheme, rest = split_scheme(value)
         if "://" in value or scheme.startswith("hf"):
             return value

@@ -15,6 +15,7 @@ from jaxmem.config.load import override
 from jaxmem.config.rescale import rescale
 from jaxmem.errors import UserError
 from jaxmem.runtime import hosts
+from jaxmem.step import teachers
 from jaxmem.step.builder import Step
 from jaxmem.step.dtypes import AUTO
 from jaxmem.workdir import migrations, runs
@@ -77,6 +78,7 @@ def check_config(
     if not runs.stored_config(workdir).get("class_names"):
         free.append("class_names")  # Labels that were only numbers keep their meaning.
     changes = runs.changes(workdir, config, "|".join([_FREE, *free]))
+    _refuse_another_teacher(workdir, config, changes)
     changed = "".join(map(str, changes))
     if old.examples not in (0, new.examples):
         changed += f"\n  examples in input.data: were {old.examples:,}, are {new.examples:,}"
@@ -89,6 +91,19 @@ def check_config(
         )
     if changed:
         _log.warning("The config changes from here on:%s", changed)
+
+
+def _refuse_another_teacher(
+    workdir: epath.Path, config: ConfigDict, changes: list[runs.Change]
+) -> None:
+    """The checkpoints hold the teacher's weights, so a resume would go on with those."""
+    has_teacher = teachers.is_in(config) or teachers.is_in(runs.stored_config(workdir))
+    other = [change for change in changes if change.key == "teacher"]
+    if has_teacher and other:
+        raise UserError(
+            f"A run keeps its teacher. {_way_back(workdir, other)}To go on with another or with "
+            f"none, give a new --workdir and --config.model_init={workdir}.{other[0]}"
+        )
 
 
 def _way_back(workdir: epath.Path, changes: list[runs.Change]) -> str:

@@ -32,7 +32,8 @@ def with_bias(
     line = next((x for x in logged if all(x.get(key) is not None for key in _NEEDED)), None)
     if line:
         positive = line["positive_logit"] * temperature / line["temperature"]
-        bias = choose(earlier, positive, line["training_loss"])
+        own_loss = line.get("loss/contrastive", line["training_loss"])  # Without a teacher's term.
+        bias = choose(earlier, positive, own_loss)
     else:  # Nothing is known of the logits, but that none is above the temperature.
         bias = -temperature if earlier is None else earlier
     _log.info("The softmax loss learns no bias, so the export's is set to %.3g.", bias)

@@ -25,7 +25,7 @@ _ROWS_WATCHED = 256
 _PAIRS_WATCHED = 100_000
 
 
-def identify(image_key: str, stored: Example, example: Example) -> Example:
+def identify(image_key: str, stored: Example, example: Example, rng: object) -> Example:
     """Returns the `IDS`: of the image as it is stored under `image_key`, and of the tokens."""
     image = trees.flatten(stored).get(image_key)
     if image is None:

@@ -31,10 +31,10 @@ def entries(config: ConfigDict) -> dict[str, jax.ShapeDtypeStruct]:
     return shapes
 
 
-def check_data(config: ConfigDict, source: Source | None) -> dict[str, Any]:
-    """Refuses training data that cannot give the negatives. It returns no overrides."""
+def check_data(config: ConfigDict, source: Source | None) -> None:
+    """Refuses training data that cannot give the negatives."""
     if source is None:
-        return {}
+        return
     data = plain(config.input.data)
     if config.loss.negatives:
         if not parse_pp(config.input.pp).only("labels").calls:
@@ -46,7 +46,6 @@ def check_data(config: ConfigDict, source: Source | None) -> dict[str, Any]:
             "--config.loss.negatives=1 trains on one for each example.",
             data["negative_key"],
         )
-    return {}
 
 
 class Drawer:

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,8 @@ from ml_collections import ConfigDict
 
 from jaxmem import model_keys
 from jaxmem.config import LOSS_LEVERS, Number, choice, limits
-from jaxmem.data import Example, parse_pp
-from jaxmem.losses import sigmoid_loss, softmax_loss
+from jaxmem.data import Example, Source, parse_pp
+from jaxmem.losses import distillation_loss, sigmoid_loss, softmax_loss
 from jaxmem.models import STACKED, fold, l2_normalize
 from jaxmem.trainer import Batch, Clock, Context, Loss, Mean, Trainer, Variables
 
@@ -29,6 +29,7 @@ from . import (
     npz,
     open_clip_layout,
     ported,
+    teaching,
     turns,
     two_towers,
 )
@@ -40,10 +41,13 @@ from .peft_links import hf_links  # noqa: F401  It is a hook.
 KEYS = {
     "model": two_towers.MODEL_KEYS,
     "model_load": model_init.LOAD_KEYS,
+    "teacher": None,
+    "teacher_config": None,  # A run records it.
     "loss": {
         "kind": choice("sigmoid", "softmax"),
         "duplicates": choice("negative", "ignore"),
         "negatives": Number(0, high=limits.DEPTH),
+        "distill": Number(1.0),
         **LOSS_LEVERS,
     },
 }
@@ -60,8 +64,21 @@ before_export_hf = bias.with_bias
 before_export_open_clip = bert.refuse_export
 export_hf = hf_export.write
 export_open_clip = open_clip_layout.write
-overrides_from_data = negatives.check_data
 translate_big_vision = ported.translate
+Extend = Callable[..., Example]
+
+
+class Embeddings(NamedTuple):
+    """What `forward` returns. `taught` has the teacher's of the same images and captions."""
+
+    images: jax.Array
+    texts: jax.Array
+    taught: tuple[jax.Array, ...] = ()
+
+
+def overrides_from_data(config: ConfigDict, source: Source | None) -> dict[str, Any]:
+    negatives.check_data(config, source)
+    return {"teacher_config": teaching.recorded(config)}
 
 
 def build(config: ConfigDict) -> Trainer:
@@ -69,31 +86,22 @@ def build(config: ConfigDict) -> Trainer:
     sigmoid = config.loss.kind == "sigmoid"
     naflex.check(config)
     image_tower, text_tower = two_towers.towers(model, model_keys.compute(config))
+    teacher = teaching.Teacher(config) if config.teacher else None
     ids = duplicates.IDS if config.loss.duplicates == "ignore" else {}
-    stored_image = parse_pp(config.input.pp).origin("image") or "image"
-    identify = functools.partial(duplicates.identify, stored_image) if ids else None
-    draw_negatives = negatives.Drawer(config) if config.loss.negatives else None
-    extend = functools.partial(_extend, identify, draw_negatives)
     watch = duplicates.Watch()
     example = {
         "image": jax.ShapeDtypeStruct(model_keys.image_shape(model), jnp.uint8),
         "labels": jax.ShapeDtypeStruct((model.text.max_len,), jnp.int32),
         **ids,
         **negatives.entries(config),
+        **(teacher.entries if teacher else {}),
     }
 
     def init(key: jax.Array) -> Variables:
-        image_key, text_key = jax.random.split(key)
-        image = jnp.zeros((1, *example["image"].shape))
-        tokens = jnp.zeros((1, model.text.max_len), jnp.int32)
-        params = {
-            "img": image_tower.init(image_key, image)["params"],
-            "txt": text_tower.init(text_key, tokens)["params"],
-            "t": jnp.full(1, math.log(model.temperature_init), jnp.float32),
-        }
+        params = two_towers.init(model, image_tower, text_tower, key)
         if sigmoid:
             params["b"] = jnp.full(1, model.bias_init, jnp.float32)
-        return Variables(params, state={}, frozen={})
+        return Variables(params, state={}, frozen={"teacher": teacher.init()} if teacher else {})
 
     def embed_image(variables: Variables, batch: Batch, ctx: Context) -> jax.Array:
         params = {"params": variables.params["img"]}
@@ -118,7 +126,8 @@ def build(config: ConfigDict) -> Trainer:
         z = embed_tokens(variables, *negatives.with_captions(batch, ctx.keys), ctx)
         return z.reshape(len(batch["labels"]), -1, z.shape[-1])
 
-    def forward(variables: Variables, batch: Batch, ctx: Context) -> tuple[jax.Array, jax.Array]:
+    def forward(variables: Variables, batch: Batch, ctx: Context) -> Embeddings:
+        taught = teacher.embed(variables.frozen["teacher"], batch, ctx) if teacher else ()
         params = dict(variables.params)
         if turns.image_is_larger(model, image_tower, text_tower, 1 + config.loss.negatives):
             zimg, params["txt"] = turns.after(embed_image(variables, batch, ctx), params["txt"])
@@ -128,29 +137,30 @@ def build(config: ConfigDict) -> Trainer:
             zimg = embed_image(variables._replace(params=params), batch, ctx)
         # In float16, the gradients of most negative pairs would round to zero.
         dtype = "float32" if config.dtype == "float16" else config.dtype
-        return zimg.astype(dtype), ztxt.astype(dtype)
+        return jax.tree.map(lambda z: z.astype(dtype), Embeddings(zimg, ztxt, taught))
 
-    def loss(
-        variables: Variables, outputs: tuple[jax.Array, jax.Array], batch: Batch, ctx: Context
-    ) -> Loss:
-        scalars: dict[str, Any] = {"temperature": jnp.exp(variables.params["t"][0])}
+    def loss(variables: Variables, z: Embeddings, batch: Batch, ctx: Context) -> Loss:
+        scalars = {"temperature": jnp.exp(variables.params["t"][0])}
         if sigmoid:
             scalars["bias"] = variables.params["b"][0]
-        zimg, texts = outputs
-        ztxt, hard = negatives.split(texts, batch)
-        contrastive_loss = sigmoid_loss if sigmoid else softmax_loss
-        value, stats = contrastive_loss(
-            zimg,
-            ztxt,
-            **scalars,
-            **hard,
-            ids=tuple(batch[name] for name in ids),
+        levers: dict[str, Any] = dict(
             axis_name=ctx.axis_name,
             collective=config.loss.collective,
             backward=config.loss.backward,
             tile=config.loss.tile or None,
-            with_stats=True,
         )
+        captions, hard = negatives.split(z.texts, batch)
+        contrastive_loss = sigmoid_loss if sigmoid else softmax_loss
+        own_ids = tuple(batch[name] for name in ids)
+        value, stats = contrastive_loss(
+            z.images, captions, **scalars, **hard, **levers, ids=own_ids, with_stats=True
+        )
+        if teacher:
+            student = z.images, captions, scalars["temperature"]
+            target = *z.taught, jnp.exp(variables.frozen["teacher"]["t"][0])
+            distillation = distillation_loss(*student, *target, **levers)
+            stats |= {"loss/contrastive": value, "loss/distillation": distillation}
+            value += config.loss.distill * distillation
         return Loss(Mean(value), {name: Mean(x) for name, x in (scalars | stats).items()})
 
     def clamp_temperature(variables: Variables, clock: Clock) -> Variables:
@@ -176,22 +186,31 @@ def build(config: ConfigDict) -> Trainer:
         uses_run_stack=True,
         after_update=clamp_temperature if model.temperature_max else None,
         load_pretrained=functools.partial(model_init.load, config),
+        load_teacher=teacher.load if teacher else None,
         heads=model_init.new_parameters(config),
-        extend_example=extend if identify or draw_negatives else None,
+        extend_example=_extender(config, teacher),
         check_batch=check_batch,
         predict={"image": embed_image, "text": embed_text},
     )
 
 
+def _extender(config: ConfigDict, teacher: teaching.Teacher | None) -> Extend | None:
+    """Returns what makes the entries that an example needs besides those of `input.pp`."""
+    parts: list[Extend] = []
+    if config.loss.duplicates == "ignore":
+        stored_image = parse_pp(config.input.pp).origin("image") or "image"
+        parts.append(functools.partial(duplicates.identify, stored_image))
+    if config.loss.negatives:
+        parts.append(negatives.Drawer(config))
+    if teacher:
+        parts.append(teacher.prepare)
+    return functools.partial(_extend, parts) if parts else None
+
+
 def _extend(
-    identify: Callable[[Example, Example], Example] | None,
-    draw_negatives: negatives.Drawer | None,
+    parts: Sequence[Extend],
     stored: Example,
     example: Example,
-    rng: np.random.Generator,
+    rng: np.random.Generator | None = None,
 ) -> Example:
-    """Returns the entries that an example needs besides those of `input.pp`."""
-    entries = identify(stored, example) if identify else {}
-    if draw_negatives:
-        entries |= draw_negatives(stored, example, rng)
-    return entries
+    return {name: x for part in parts for name, x in part(stored, example, rng).items()}

@@ -1,13 +1,17 @@
 """The `model` keys of an image-text model, and the towers that they describe."""
 
+import math
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from jaxmem import model_keys
 from jaxmem.config import Number, checked, choice, limits, size
 from jaxmem.errors import UserError
 from jaxmem.models import ACTIVATIONS, BertTower, Compute, ImageTower, TextTower, Transformer
+from jaxmem.trees import Tree
 
 _TOWER_KEYS = {
     "activation": choice("default", *ACTIVATIONS),
@@ -80,6 +84,18 @@ def towers(model: ConfigDict, compute: Compute) -> tuple[ImageTower, TextTower]:
         posemb_std=model.text.posemb_std,
     )
     return image_tower, text_tower
+
+
+def init(model: ConfigDict, image: ImageTower, text: TextTower, key: jax.Array) -> Tree:
+    """Returns the first parameters of the towers, and `t`, the logarithm of the temperature."""
+    image_key, text_key = jax.random.split(key)
+    pixels = jnp.zeros((1, *model_keys.image_shape(model)))
+    tokens = jnp.zeros((1, model.text.max_len), jnp.int32)
+    return {
+        "img": image.init(image_key, pixels)["params"],
+        "txt": text.init(text_key, tokens)["params"],
+        "t": jnp.full(1, math.log(model.temperature_init), jnp.float32),
+    }
 
 
 def _bert_tower(text: ConfigDict, spec: Transformer, out_dim: int | None) -> BertTower:
