@@ -3,6 +3,7 @@
 import argparse
 import itertools
 from typing import Any
+from unittest import mock
 
 import tabulate
 
@@ -11,6 +12,7 @@ from jaxmem.planner import Row
 from jaxmem.planner.breakdown import resident_parts
 from jaxmem.planner.planning import Planner
 from jaxmem.planner.targets import parse
+from jaxmem.planner.timing import constants
 from jaxmem.runtime import devices, units
 from jaxmem.step.builder import Step
 
@@ -67,6 +69,8 @@ NAFLEX_CASES: list[tuple[str, str, dict[str, Any]]] = [
         dict(microbatch=8, remat="attention", offload="inputs+optimizer"),
     ),
 ]
+NEGATIVES = {"loss.negatives": 1}
+TAUGHT = {"teacher": "google/siglip-base-patch16-224"}
 LOCKED: list[tuple[str, Any]] = [("img/.*", None), (".*", {})]
 LEVERS: dict[str, dict[str, Any]] = {
     "none": {},
@@ -81,6 +85,7 @@ LEVERS: dict[str, dict[str, Any]] = {
     "`memory.sharding=fsdp`": {"memory.sharding": "fsdp"},
     "Adafactor": {"optax_name": "big_vision.scale_by_adafactor", "optax": {}},
     "patch dropout 0.5": {"model.image.patch_dropout": 0.5},
+    "`lora.rank=16`": {"lora.rank": 16},
     "locked image tower": {"schedule": LOCKED},
     "`full`, micro-batch 16 and `fsdp`": {
         "memory": dict(remat="full", microbatch=16, sharding="fsdp")
@@ -155,6 +160,27 @@ def levers() -> None:
     print(tabulate.tabulate(table, ("Lever", "Peak", "FLOPs", "Collectives"), "github"))
 
 
+def loss() -> None:
+    """The loss alone. Without the cores that collectives take, their time is all waiting."""
+    cases: list[tuple[str, int, dict[str, Any]]] = [
+        ("h100:1", 16_384, {}),
+        *((f"h100:{count}", 4096, {}) for count in (2, 64, 256)),
+        ("h100:64", 4096, {"loss.tile": 2048}),
+        *((f"h100:{count}", 4096, more) for more in (NEGATIVES, TAUGHT) for count in (8, 256)),
+    ]
+    print("| Target | Each device | Overrides | Memory | Bytes a pair | Predicted | Waiting |")
+    for text, examples, overrides in cases:
+        (target,) = parse(text)
+        config = load_config(SIGLIP, overrides | {"input.batch_size": examples * target.count})
+        row = Planner().loss(config, target)
+        moved = (row.moved_bytes or 0) / (examples * config.input.batch_size)
+        with mock.patch.object(constants, "COLLECTIVE_CORES", 0):
+            parts = Planner(cache=None).loss(config, target).time_parts or {}
+        waiting = parts["communication"] / sum(parts.values())
+        cost = units.memory(row.loss_bytes), f"{moved:.1f}", units.seconds(row.step_seconds or 0)
+        print(f"| {text}", examples, keys(overrides), *cost, f"{waiting:.0%} |", sep=" | ")
+
+
 def traffic() -> None:
     cases: list[tuple[str, int, dict[str, Any]]] = [
         (SIGLIP, 256, {"memory.attention": "xla"}),
@@ -215,7 +241,7 @@ def _print_parts(overrides: dict[str, Any], row: Row) -> None:
 
 
 if __name__ == "__main__":
-    printers = peers, floor, naflex, levers, traffic, ijepa, distill, segment
+    printers = peers, floor, naflex, levers, loss, traffic, ijepa, distill, segment
     tables = {x.__name__: x for x in printers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)

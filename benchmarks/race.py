@@ -91,7 +91,7 @@ def siglip_kernel(local: list[Any], reduced: bool) -> None:
             f"jaxmem, tile {tile}": contenders.loss("sigmoid", mesh, z, tile=tile)
             for tile in (2048, 4096, 8192)
         }
-        ours = jax.tree.leaves(runs["jaxmem, tile 2048"]())[0]
+        ours = jax.tree.leaves(runs["jaxmem, tile 4096"]())[0]
         peer = [np.asarray(x, np.float32) for x in z]
         with elsewhere(torch_peers.siglip_kernel_loss, [peer]) as theirs:
             error = contenders.difference(ours, theirs["loss"]())

@@ -11,7 +11,7 @@ from jaxmem.planner.measure import run_steps
 from jaxmem.planner.row import Row
 from jaxmem.planner.targets import memory_stat
 from jaxmem.planner.timing import calibration
-from jaxmem.runtime import compiling, plugins, units
+from jaxmem.runtime import plugins, units
 from jaxmem.step.builder import Step
 
 _SLOWEST = 3.0
@@ -45,9 +45,8 @@ def _step(bench: Bench, trainer: str) -> Step:
     file = plugins.shipped_trainers()[trainer].with_name("check.py")
     config = load_config(f"{file}:cpu={bench.on_cpu}")
     settings = {"input.batch_size": config.input.batch_size * len(bench.devices)}
-    lacks_bfloat16 = () < compiling.chip().capability < (8, 0)
-    if lacks_bfloat16 and config.dtype == "bfloat16":
-        settings["dtype"] = "float16"
+    if config.dtype == "bfloat16" and not bench.on_cpu:
+        settings["dtype"] = "auto"  # An older card lacks it.
     config = override(config, settings)
     try_fused_attention(config, bench.devices)  # A broken kernel is for another check to report.
     return Step(config, bench.devices)

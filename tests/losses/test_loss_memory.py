@@ -11,10 +11,13 @@ from jax.sharding import PartitionSpec as P
 from planning import MIB, by_settings, plan, spread
 
 from jaxmem.losses import sigmoid_loss, softmax_loss
-from jaxmem.planner import target_mesh
+from jaxmem.planner import plan_function, target_mesh
+from jaxmem.planner.timing import constants
+from jaxmem.runtime import compiling
 
 pytestmark = pytest.mark.usefixtures("default_generator")
 
+GPU = compiling.Chip("gpu")
 LOSS = "configs/siglip_b16.py", "--only=loss"
 FLAT_VARIANTS = "--vary=loss.kind=sigmoid,softmax", "--vary=loss.collective=ppermute,psum"
 
@@ -63,8 +66,33 @@ def test_fused_losses_are_flat_on_h100():
     rows = plan(*LOSS, *FLAT_VARIANTS, "--target=h100:8,256", "--per_device_batch=4096")
     assert len(rows) == 8
     for few, many in by_settings(rows, "loss_bytes").values():
-        assert 12 * MIB < max(few, many) <= 64 * MIB
+        assert 12 * MIB < max(few, many) <= 200 * MIB
         assert spread([few, many]) <= 0.02
+
+
+def planned(target, examples, **options):
+    """Plans the sigmoid loss's gradient under plain `jit`."""
+    mesh = target_mesh(target)
+    rows = NamedSharding(mesh, P("data"))
+    z = jax.ShapeDtypeStruct((mesh.size * examples, 768), "bfloat16", sharding=rows)
+    gradient = jax.grad(lambda x, y: sigmoid_loss(x, y, 10.0, -10.0, **options), (0, 1))
+    jitted = jax.jit(gradient, compiler_options=compiling.options(GPU, prefetch_layers=False))
+    return plan_function(jitted, z, z, target=target)
+
+
+@pytest.mark.compiler
+def test_the_default_tile_moves_few_bytes():
+    assert planned("h100:1", 16_384).moved_bytes <= 26 * 16_384**2
+
+
+@pytest.mark.full
+@pytest.mark.compiler
+def test_the_ring_hardly_waits_on_eight_hosts_and_a_smaller_tile_is_leaner(monkeypatch):
+    monkeypatch.setattr(constants, "COLLECTIVE_CORES", 0)  # So that only waiting counts.
+    default, smaller = (planned("h100:64", 4096, tile=tile) for tile in (None, 2048))
+    assert default.time_parts["communication"] <= 0.1 * default.step_seconds
+    assert default.parts["temporaries"] <= 200 * MIB
+    assert smaller.parts["temporaries"] <= 64 * MIB
 
 
 @pytest.mark.parametrize("target", [H100, V5E])
@@ -77,7 +105,8 @@ def test_the_rings_transfers_overlap_its_matmuls(target, loss, scalars, sweeps):
     gradient = jax.grad(lambda x, y: loss(x, y, *scalars, axis_name="data"), (0, 1))
     mapped = jax.shard_map(gradient, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
     scheduled = jax.jit(mapped).lower(z, z).compile().as_text()
-    rings = [body for body in scheduled.split("\n\n") if " collective-permute-start(" in body]
+    loops = [body for body in scheduled.split("\n\n") if not body.startswith("ENTRY")]
+    rings = [body for body in loops if " collective-permute-start(" in body]
     assert len(rings) == sweeps
     for body in rings:  # The `while` is the loop over tiles.
         order = re.findall(r" (?:collective-permute-)?(start|while|done)\(", body)

@@ -1,26 +1,14 @@
-"""The predicted seconds of a kernel, a collective or a transfer, from its size alone."""
+"""The predicted seconds of a collective or a transfer, from its size alone."""
 
 import math
 
 from jaxmem.planner.cards import Card
 from jaxmem.planner.compiled.traffic import SENT
-from jaxmem.planner.timing import constants, kernel_time
+from jaxmem.planner.timing import constants
 from jaxmem.planner.timing.constants import FITTED, Fitted
-from jaxmem.planner.timing.kernels import Kernel, Matmul
 
 _PERMUTE = "collective-permute"
 _DIRECT = (_PERMUTE, "all-to-all")  # Each byte goes straight to its receiver.
-
-
-def kernel_seconds(card: Card, moved: float, flops: float = 0, dtype: str = "float32") -> float:
-    """Returns the time of a kernel of unknown shape. Its FLOPs are taken to be a matmul's."""
-    if not flops:
-        return kernel_time.seconds(card, Kernel(moved))
-    depth = max(1, 2 * flops / max(moved, 1))
-    side = (flops / (2 * depth)) ** 0.5
-    return kernel_time.seconds(
-        card, Kernel(moved, flops, dtype, shape=Matmul(1, side, side, depth))
-    )
 
 
 def transfer_seconds(card: Card, size: float) -> float:

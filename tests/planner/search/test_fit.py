@@ -74,6 +74,7 @@ class Model:
             row.error = "INTERNAL: a fault of the compiler"
         else:
             row.peak_bytes, row.step_seconds = truth.peak, truth.seconds
+            row.collective_bytes = 3 * 2**30
             row.parts = {"state": truth.resident, "activations": truth.temporaries}
         row.judge(target.capacity())
         return row
@@ -172,6 +173,12 @@ def test_a_run_that_fits_is_not_sharded_and_has_runners_up(search):
         assert other["step_seconds"] == pytest.approx(truth.seconds)
         assert other["slowdown"] == pytest.approx(truth.seconds / answer.step_seconds - 1)
         assert other["compiled"] == (other["settings"] in model.compiled)
+
+
+def test_fsdp_with_microbatches_is_shown_beside_what_sends_less(search):
+    answer, _, _ = search(Model(400_000), 300_000)
+    assert (answer.settings["memory.sharding"], len(answer.notes)) == ("fsdp", 1)
+    assert re.search(r"sends 3\.00 GiB.*sharding=optimizer.*-\d+%.* needs", answer.notes[0])
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,9 @@ def test_collectives(card, kind, devices, mib, microseconds):
 
 def test_a_kernel_that_fits_the_l2_cache_outruns_the_memory():
     card = cards.load("l40s")
-    small, large = (size / rates.kernel_seconds(card, size) for size in (8 * MIB, 1024 * MIB))
+    small, large = (
+        size / kernel_time.seconds(card, Kernel(size)) for size in (8 * MIB, 1024 * MIB)
+    )
     assert large < card.bandwidth < small
 
 
@@ -82,5 +84,5 @@ def test_no_card_beats_its_peaks_or_stays_far_below_them(name):
     for dtype in cards.DTYPES:
         rate = 2 * 8192**3 / matmul_seconds(name, 8192, 8192, 8192, dtype)
         assert 0.5 < rate / card.flops[dtype] < 1
-    assert 0.7 < 2**30 / rates.kernel_seconds(card, 2**30) / card.bandwidth < 1
+    assert 0.7 < 2**30 / kernel_time.seconds(card, Kernel(2**30)) / card.bandwidth < 1
     assert card.has_nvlink == name.startswith(("v100", "a100", "h", "b"))
