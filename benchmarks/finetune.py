@@ -1,119 +1,159 @@
-"""Fine-tunes the released SigLIP on emoji and their names, and prints held-out recall@1.
+"""Fine-tunes the released SigLIP B/16 with configs/siglip_finetune.py, and scores held-out pairs.
 
-It needs Debian's fonts-noto-color-emoji and unicode-cldr-core. All skin tones and genders of an
-emoji fall on one side of the split. To suit a CPU, the run is short and the image tower locked.
-With --lora, the top four layers of both towers get adapters instead.
+python benchmarks/finetune.py search --folder DIR    the settings, on stamps at a small size
+python benchmarks/finetune.py report --folder DIR    the defaults, on emoji at the model's size
 
-python benchmarks/finetune.py [--steps 24] [--lora] [--folder DIR]
+`pairs.py` names the packages with the data. The report also needs Debian's dataset-fashion-mnist.
+To suit a CPU, each run is one epoch in batches of 32. What is in DIR is not made again, so several
+processes can share the rows with --only.
 """
 
 import argparse
-import csv
-import json
-import random
-import re
+import gzip
 import subprocess
 import sys
-import tempfile
-import time
-from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from xml.etree import ElementTree
 
-from PIL import Image, ImageDraw, ImageFont
+import numpy as np
+import pairs
+from PIL import Image, ImageOps
 
-FONT = "/usr/share/fonts/truetype/noto/NotoColorEmoji.ttf"
-CLDR = Path("/usr/share/unicode/cldr/common")
 CONFIG = "configs/siglip_finetune.py"
-LORA = {
-    "lora": dict(rank=16, targets="encoderblock_(8|9|10|11)"),
-    "frozen_dtype": "bfloat16",
-    "lr": 1e-3,
-    "input.batch_size": 64,
-    "loss.kind": "softmax",  # SigLIP's bias suits 32,768 negatives, and LoRA leaves it frozen.
+RELEASED = "google/siglip-base-patch16-224"
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+GARMENTS = ["t-shirt", "pair of trousers", "pullover", "dress", "coat"]
+GARMENTS += ["sandal", "shirt", "sneaker", "bag", "ankle boot"]
+
+SIGMOID, SOFTMAX = {"loss.kind": "sigmoid"}, {"loss.kind": "softmax"}
+SMALL_BIAS = {
+    "model_init": dict(image=RELEASED, text=RELEASED, t=RELEASED),
+    "model.bias_init": -6.0,  # The released -12.9, plus log(32,768 / 32).
 }
-BATCH, HELD_OUT = 32, 200
-MODIFIERS = re.compile("[\U0001f3fb-\U0001f3ff\ufe0f]|\u200d[\u2640\u2642]")
-PEOPLE = re.compile("[\U0001f468\U0001f469]")
+SEARCH: dict[str, tuple[str, dict[str, object]]] = {
+    "short_sigmoid": ("res=112,max_len=16", SIGMOID),
+    "short_sigmoid_bias": ("res=112,max_len=16", SIGMOID | SMALL_BIAS),
+    "short_softmax": ("res=112,max_len=16", {**SOFTMAX}),
+    "short_lora": ("res=112,max_len=16,lora", {}),
+    "sigmoid": ("res=112", {**SIGMOID}),
+    "softmax": ("res=112", {**SOFTMAX}),
+    "layer_decay": ("res=112", {**SOFTMAX, "lr": 5e-5, "lr_layer_decay": 0.8}),
+}
+"""The config's argument and the overrides of each run."""
 
 
-def families() -> list[list[tuple[str, str]]]:
-    """Returns the (emoji, name) pairs that the font draws as one glyph, grouped by base emoji."""
-    font, groups = ImageFont.truetype(FONT, 109), defaultdict(list)
-    for folder in ("annotations", "annotationsDerived"):
-        for entry in ElementTree.parse(CLDR / folder / "en.xml").iter("annotation"):
-            emoji = entry.attrib["cp"]
-            left, top, right, bottom = font.getbbox(emoji)
-            if entry.get("type") == "tts" and 0 < right - left <= 140 and bottom > top:
-                base = PEOPLE.sub("\U0001f9d1", MODIFIERS.sub("", emoji))
-                groups[base].append((emoji, str(entry.text)))
-    return [groups[base] for base in sorted(groups)]
+def command(name: str, *words: object) -> None:
+    subprocess.run([sys.executable, "-m", f"jaxmem.{name}", *map(str, words)], check=True)
 
 
-def write_tables(folder: Path, train_size: int) -> None:
-    """Writes train.csv, test.csv and their images."""
-    rng, groups = random.Random(0), families()
-    rng.shuffle(groups)
-    test: list[tuple[str, str]] = []
-    while len(test) < HELD_OUT:
-        test += groups.pop()
-    train = [pair for group in groups for pair in group]
-    rng.shuffle(train)
-    font = ImageFont.truetype(FONT, 109)
-    for split, pairs in (("train", train[:train_size]), ("test", test[:HELD_OUT])):
-        with (folder / f"{split}.csv").open("w", newline="", encoding="utf-8") as file:
-            table = csv.writer(file)
-            table.writerow(["image", "caption"])
-            for index, (emoji, name) in enumerate(pairs):
-                image = Image.new("RGB", (136, 128), "white")
-                ImageDraw.Draw(image).text((0, 0), emoji, font=font, embedded_color=True)
-                image.save(folder / f"{split}{index}.png")
-                table.writerow([f"{split}{index}.png", name])
+def trained(workdir: Path, argument: str, overrides: dict[str, object]) -> Path:
+    """Trains on the train.csv beside `workdir`. A finished run does nothing more."""
+    keys = {
+        "input.data": dict(path=str(workdir.parent / "train.csv"), holdout=0),
+        "input.batch_size": 32,
+        "input.workers": 0,
+        "total_epochs": 1,
+        "memory.remat": "none",
+        "evals.heldout": None,
+    }
+    flags = [f"--config.{key}={value}" for key, value in (keys | overrides).items()]
+    command("train", f"--config={CONFIG}:{argument}", f"--workdir={workdir}", *flags)
+    return workdir
 
 
-def run(command: str, config: str, *flags: str) -> str:
-    words = [sys.executable, "-m", f"jaxmem.{command}", "--config", config, *flags]
-    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
+def blended(workdir: Path, share: float) -> Path:
+    out = workdir.with_name(f"{workdir.name}_{round(100 * share)}")
+    if not out.exists():
+        command("export", "--workdir", workdir, "--format=hf", f"--blend={share}", "--out", out)
+    return out
 
 
-def report(label: str, metrics: dict[str, float], started: float) -> None:
-    recalls = (metrics[f"z/retr/heldout_{way}_recall@1"] for way in ("img2txt", "txt2img"))
-    row = " | ".join([label, *(f"{x:.3f}" for x in recalls), f"{time.time() - started:.0f} s"])
-    print(f"| {row} |", flush=True)
+def cosines(model: Path | str, table: Path) -> np.ndarray:
+    """Returns those of each image in the table with each caption."""
+    out = table.with_name(f"{Path(model).name}_on_{table.stem}.npz")
+    if not out.exists():
+        command("embed", "--model", model, table, "--out", out)
+    with np.load(out) as z:
+        return np.asarray(z["image"] @ z["text"].T)
+
+
+def hits(scores: np.ndarray) -> list[np.ndarray]:
+    """Returns whether each image, and each text, ranks its own partner strictly first."""
+    own = np.diag(scores)
+    return [(scores >= own[:, None]).sum(axis=1) == 1, (scores >= own).sum(axis=0) == 1]
+
+
+def cell(right: np.ndarray, before: np.ndarray, families: Sequence[object]) -> str:
+    """Formats a share, and its gain with a standard error that counts each family once."""
+    gains = right.astype(float) - before
+    if not gains.any():
+        return f"{right.mean():.1%}"
+    _, family = np.unique(np.array(families), return_inverse=True)
+    sums = np.bincount(family, gains - gains.mean())
+    error = np.sqrt(np.sum(sums**2)) / len(gains)
+    return f"{right.mean():.1%} ({100 * gains.mean():+.1f} ± {100 * error:.1f})"
+
+
+def write_splits(folder: Path, train: list[pairs.Pair], test: list[pairs.Pair]) -> Path:
+    for name, some in ("train", train), ("test", test):
+        if not (folder / f"{name}.csv").exists():
+            pairs.write(folder / f"{name}.csv", some)
+    return folder / "test.csv"
+
+
+def write_fashion(table: Path, count: int) -> np.ndarray:
+    """Writes the first test images, dark on white, with their prompts. Returns their classes."""
+    pixels, labels = (
+        np.frombuffer(gzip.decompress((FASHION / f"t10k-{name}-ubyte.gz").read_bytes()), np.uint8)
+        for name in ("images-idx3", "labels-idx1")
+    )
+    images, labels = pixels[16:].reshape(-1, 28, 28)[:count], labels[8:][:count]
+    garments = [
+        pairs.Pair(ImageOps.invert(Image.fromarray(x)), f"a photo of a {GARMENTS[label]}.", "")
+        for x, label in zip(images, labels, strict=True)
+    ]
+    if not table.exists():
+        pairs.write(table, garments)
+    return labels
+
+
+def search(folder: Path, only: Sequence[str]) -> None:
+    train, test = pairs.split(pairs.stamps(), held_out=256)
+    table = write_splits(folder, train, test)
+    for name in only or SEARCH:
+        recalls = hits(cosines(trained(folder / name, *SEARCH[name]), table))
+        print(name, *(f"{x.mean():.1%}" for x in recalls), sep=" | ", flush=True)
+
+
+def report(folder: Path, only: Sequence[str]) -> None:
+    train, test = pairs.split(pairs.emoji(), held_out=500)
+    table = write_splits(folder, train[:768], test)
+    families = [pair.family for pair in test]
+    classes = write_fashion(folder / "fashion.csv", count=300)
+    models = {
+        "full": lambda: trained(folder / "full", "", {}),
+        "full_blended": lambda: blended(folder / "full", 0.5),
+        "lora": lambda: trained(folder / "lora", "lora", {}),
+    }
+
+    def results(model: Path | str) -> list[np.ndarray]:
+        guesses = classes[cosines(model, folder / "fashion.csv").argmax(axis=1)]
+        return [*hits(cosines(model, table)), guesses == classes]
+
+    for name in only or ["released", *models]:
+        after = results(RELEASED if name == "released" else models[name]())
+        groups = families, families, range(len(classes))
+        print(name, *map(cell, after, results(RELEASED), groups), sep=" | ", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=24)
-    parser.add_argument("--lora", action="store_true")
-    parser.add_argument("--folder", type=Path, help="keeps the data and the run here")
+    parser.add_argument("part", choices=["search", "report"])
+    parser.add_argument("--folder", type=Path, required=True)
+    parser.add_argument("--only", action="append", default=[], help="the name of a row")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = args.folder or Path(temporary)
-        folder.mkdir(parents=True, exist_ok=True)
-        write_tables(folder, args.steps * BATCH * (2 if args.lora else 1))
-        overrides = {
-            "input.data.path": folder / "train.csv",
-            "input.data.holdout": 0,
-            "input.batch_size": BATCH,
-            "input.workers": 0,
-            "evals.heldout.data": dict(path=str(folder / "test.csv")),
-            "evals.heldout.batch_size": 20,
-            "evals.heldout.log_steps": 0,
-            "total_steps": args.steps,
-            "lr": 3e-5,
-            "memory.remat": "none",
-        }
-        config = CONFIG if args.lora else f"{CONFIG}:lock_image"
-        overrides |= LORA if args.lora else {}
-        flags = [f"--config.{key}={value}" for key, value in overrides.items()]
-        print("| Weights | Image to text | Text to image | Time |\n|---|---|---|---|", flush=True)
-        started = time.time()
-        report("Before", json.loads(run("eval", config, *flags)), started)
-        started = time.time()
-        run("train", config, *flags, "--workdir", str(folder / "run"))
-        last = (folder / "run" / "metrics.jsonl").read_text().splitlines()[-1]
-        report("After", json.loads(last), started)
+    part = search if args.part == "search" else report
+    part(args.folder / args.part, args.only)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ Arguments, as in siglip_finetune.py:model=google/siglip2-base-patch16-224,lock_i
   max_len     another number of tokens than the model's; more interpolates its positions
   max_patches NaFlex's budget of patches, for any model; 0 is a fixed resolution
   lock_image  trains the text tower only
+  lora        trains adapters of rank 16 only, at a learning rate that suits them
 """
 
 from typing import Any
@@ -29,7 +30,9 @@ _DEFAULT_VALUES: dict[str, Any] = dict(  # Written out, so that planning needs n
 
 
 def get_config(arg: str | None = None) -> ConfigDict:
-    args = parse_arg(arg, model=_DEFAULT, res=0, max_len=0, max_patches=None, lock_image=False)
+    args = parse_arg(
+        arg, model=_DEFAULT, res=0, max_len=0, max_patches=None, lock_image=False, lora=False
+    )
     released = _DEFAULT_VALUES if args.model == _DEFAULT else describe(args.model)
     if "form" not in released.get("model", ()):
         raise UserError(f"{args.model} is not an image-text model. Give SigLIP or CLIP weights.")
@@ -62,6 +65,10 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.grad_clip_norm = 1.0
     cosine = dict(decay_type="cosine", warmup_percent=0.1)
     config.schedule = [("img/.*", None), (".*", cosine)] if args.lock_image else cosine
+    if args.lora:
+        config.lora.rank = 16
+        config.lr = 5e-4
+        config.loss.kind = "softmax"  # SigLIP's bias suits a batch of 32,768, and would be frozen.
 
     config.evals.heldout = dict(type="retrieval", data=dict(split="heldout"), pp=image)
     config.evals.heldout.log_epochs = 1

@@ -204,6 +204,10 @@ class Inputs:
         first = (self._index - 1) * config.input.batch_size
         sample = [self._stream.record_at(first + row) for row in self._pieces[0][:5]]
         sides = image.shape[1:3] if image is not None and image.ndim == 4 else ()
+        patches = self._step.pipeline.patches("image")
+        if patches:  # They hold as many pixels as a square of this side.
+            budget, patch_size = patches
+            sides = (round(patch_size * budget**0.5),) * 2
         workers = config.input.workers
         if workers < 0:
             workers = len(multiprocessing.active_children())
