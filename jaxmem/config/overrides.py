@@ -103,6 +103,8 @@ def unknown_key(key: str, keys: Mapping[str, Any]) -> UserError:
         parent = ""
         section = keys
     listed = [name for name in section if not durations.rivals(name) or name.endswith("_steps")]
+    if not parent and "Did you mean" in str(error):  # All of the root's keys would bury that.
+        return error
     return UserError(f"{error} Keys of {parent or 'the config'}: {', '.join(listed)}.")
 
 

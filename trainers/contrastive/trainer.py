@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -65,15 +65,10 @@ before_export_open_clip = bert.refuse_export
 export_hf = hf_export.write
 export_open_clip = open_clip_layout.write
 translate_big_vision = ported.translate
+
 Extend = Callable[..., Example]
-
-
-class Embeddings(NamedTuple):
-    """What `forward` returns. `taught` has the teacher's of the same images and captions."""
-
-    images: jax.Array
-    texts: jax.Array
-    taught: tuple[jax.Array, ...] = ()
+Embeddings = tuple[jax.Array, ...]
+"""Those of the images and of the texts, and then any teacher's."""
 
 
 def overrides_from_data(config: ConfigDict, source: Source | None) -> dict[str, Any]:
@@ -137,9 +132,9 @@ def build(config: ConfigDict) -> Trainer:
             zimg = embed_image(variables._replace(params=params), batch, ctx)
         # In float16, the gradients of most negative pairs would round to zero.
         dtype = "float32" if config.dtype == "float16" else config.dtype
-        return jax.tree.map(lambda z: z.astype(dtype), Embeddings(zimg, ztxt, taught))
+        return tuple(z.astype(dtype) for z in (zimg, ztxt, *taught))
 
-    def loss(variables: Variables, z: Embeddings, batch: Batch, ctx: Context) -> Loss:
+    def loss(variables: Variables, outputs: Embeddings, batch: Batch, ctx: Context) -> Loss:
         scalars = {"temperature": jnp.exp(variables.params["t"][0])}
         if sigmoid:
             scalars["bias"] = variables.params["b"][0]
@@ -149,15 +144,16 @@ def build(config: ConfigDict) -> Trainer:
             backward=config.loss.backward,
             tile=config.loss.tile or None,
         )
-        captions, hard = negatives.split(z.texts, batch)
+        zimg, texts, *taught = outputs
+        ztxt, hard = negatives.split(texts, batch)
         contrastive_loss = sigmoid_loss if sigmoid else softmax_loss
         own_ids = tuple(batch[name] for name in ids)
         value, stats = contrastive_loss(
-            z.images, captions, **scalars, **hard, **levers, ids=own_ids, with_stats=True
+            zimg, ztxt, **scalars, **hard, **levers, ids=own_ids, with_stats=True
         )
         if teacher:
-            student = z.images, captions, scalars["temperature"]
-            target = *z.taught, jnp.exp(variables.frozen["teacher"]["t"][0])
+            student = zimg, ztxt, scalars["temperature"]
+            target = *taught, jnp.exp(variables.frozen["teacher"]["t"][0])
             distillation = distillation_loss(*student, *target, **levers)
             stats |= {"loss/contrastive": value, "loss/distillation": distillation}
             value += config.loss.distill * distillation
