@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from loss_reference import dense, embeddings
-from support import make_mesh, relative_error
+from support import make_mesh, only_in_full, relative_error
 
 from jaxmem.errors import UserError
 from jaxmem.losses import sigmoid_loss, softmax_loss
@@ -81,7 +81,8 @@ def check(kind, mode, devices, n, *, dtype="float32", t=7.0, noise=1.0, width=16
 
 
 @pytest.mark.parametrize(
-    "devices", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 4, 8))]
+    "devices",
+    [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 4)), *map(only_in_full, (2, 8))],
 )
 @pytest.mark.parametrize("mode", ["inside_vma", "pmap"])
 @pytest.mark.parametrize("backward", ["fused", "autodiff"])
@@ -92,7 +93,7 @@ def test_matches_dense_reference(kind, collective, backward, mode, devices):
 
 
 @pytest.mark.parametrize("mode", ["inside", "outside", "outside_vma"])
-@pytest.mark.parametrize("collective", COLLECTIVES)
+@pytest.mark.parametrize("collective", ["ppermute", *map(only_in_full, COLLECTIVES[1:])])
 @pytest.mark.parametrize("kind", KINDS)
 def test_follows_the_conventions_of_pmean(kind, collective, mode):
     check(kind, mode, 4, 6, collective=collective, tile=4)

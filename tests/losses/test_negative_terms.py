@@ -47,7 +47,7 @@ def check(kind, devices, n, count, *, masked=False, with_ids=False, **options):
 
 
 @pytest.mark.parametrize("backward", ["fused", only_in_full("autodiff")])
-@pytest.mark.parametrize("collective", ["ppermute", "psum", "all_gather"])
+@pytest.mark.parametrize("collective", ["ppermute", "psum", only_in_full("all_gather")])
 @pytest.mark.parametrize("kind", ["sigmoid", "softmax"])
 def test_uneven_counts_with_duplicates(kind, collective, backward):
     options = dict(collective=collective, backward=backward, tile=4)

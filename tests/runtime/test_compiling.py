@@ -56,7 +56,7 @@ def test_a_present_gpu_has_the_pool_that_a_plan_assumes(monkeypatch):
     planned = Target("h100", 1).pool()
     gpu = types.SimpleNamespace(
         platform="gpu",
-        client=types.SimpleNamespace(runtime_type="pjrt"),
+        client=types.SimpleNamespace(runtime_type="pjrt", devices=list),
         memory_stats=lambda: {"bytes_limit": planned.card // 2},
     )
     assert Pool.of(gpu) == pytest.approx(planned, abs=1)
