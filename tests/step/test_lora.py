@@ -168,7 +168,7 @@ def test_a_frozen_lower_layer_costs_a_forward_pass_and_keeps_nothing(keys):
 
 
 def test_a_step_spares_the_products_for_the_kernels_gradients():
-    sizes = {"model.width": 768, "model.mlp_dim": 3072, "model.depth": 12}
+    sizes = {"model.width": 768, "model.mlp_dim": 3072, "input.batch_size": 1024}
     full, adapted = (step_of(classify(sizes | keys)) for keys in ({}, {"lora.rank": 16}))
     assert flops(adapted.single.trace()) < 0.72 * flops(full.single.trace())
 
