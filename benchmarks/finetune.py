@@ -132,7 +132,7 @@ def report(folder: Path, only: Sequence[str]) -> None:
     classes = write_fashion(folder / "fashion.csv", count=300)
     models = {
         "full": lambda: trained(folder / "full", "", {}),
-        "full_blended": lambda: blended(folder / "full", 0.5),
+        "full_blended": lambda: blended(trained(folder / "full", "", {}), 0.5),
         "lora": lambda: trained(folder / "lora", "lora", {}),
     }
 

@@ -60,7 +60,7 @@ def _alone(scorer: Scorer, rows: Side, columns: Side, partition: Partition) -> T
 def _broadcast(scorer: Scorer, rows: Side, columns: Side, partition: Partition) -> Totals:
     """Each device in turn gives all others its block, and gets the sum of their shares."""
     me, total = lax.axis_index(partition.axis_name), scorer.column_total
-    by_row, empty = scorer.empty(rows, columns)
+    _, empty = scorer.empty(rows, columns)
 
     def turn(owner: jax.Array, totals: Totals) -> Totals:
         by_row, mine = totals
@@ -70,7 +70,10 @@ def _broadcast(scorer: Scorer, rows: Side, columns: Side, partition: Partition) 
         complete = total.over_devices(share, partition.axis_name).astype(total.dtype)
         return by_row, jnp.where(me == owner, complete, mine)
 
-    return lax.fori_loop(0, partition.devices, turn, (by_row, empty.astype(total.dtype)))
+    # So that the compiler does not fill a second sweep's totals while the first sweep still runs.
+    zero, _ = lax.optimization_barrier((jnp.float32(0), columns))
+    by_row, mine = jax.tree.map(lambda x: x + zero, scorer.empty(rows, columns))
+    return lax.fori_loop(0, partition.devices, turn, (by_row, mine.astype(total.dtype)))
 
 
 def _gathered(scorer: Scorer, rows: Side, columns: Side, partition: Partition) -> Totals:

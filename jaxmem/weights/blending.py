@@ -72,6 +72,7 @@ def _start(config: ConfigDict, like: Variables) -> Variables:
     if not load:
         raise UserError(f"--blend needs model_init, which {config.trainer} cannot load.")
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
+    logging.disable(logging.WARNING)  # Those are about the training, which is over.
     try:
         return host_variables(shapes, lambda: load(shapes, source))
     except UserError as error:
@@ -79,6 +80,8 @@ def _start(config: ConfigDict, like: Variables) -> Variables:
             f"--blend needs the weights that the run started from. Put them back at {source}, "
             f"or export without it. {error}"
         ) from error
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _check_unchanged(workdir: epath.Path, config: ConfigDict, start: Variables) -> None:

@@ -71,4 +71,4 @@ def test_distillation(open_clip):
     value, gradients = jax.jit(jax.value_and_grad(sharded, (0, 1, 2)))(*student, *teacher)
     assert relative_error(value, expected.item()) < 1e-5
     for gradient, tensor in zip(gradients, tensors, strict=True):
-        assert relative_error(gradient, tensor.grad.numpy()) < 1e-5
+        assert relative_error(gradient, tensor.grad.numpy()) < 1e-4

@@ -89,11 +89,12 @@ def _complete(model: ConfigDict) -> dict[str, Any]:
     clip = model.form == "clip"
     pools = ("tok", "eot") if clip else ("map", "last")
     epsilon = model_keys.EPSILON[model.form]
+    projection = "an" if clip else "no"
     needs = {
         "square images and patches": len(set(res)) == len(set(image.patch_size)) == 1,
         f"the pool types {' and '.join(pools)}": (image.pool_type, text.pool_type) == pools,
         "a text projection": bool(text.out_dim),
-        f"{'an' if clip else 'no'} image projection": bool(image.out_dim) == clip,
+        f"a model.out_dim with {projection} image projection": bool(image.out_dim) == clip,
         "a text tower of the model's form": text.clip == text.spec.causal == clip,
         f"the epsilon {epsilon}": image.spec.epsilon == text.spec.epsilon == epsilon,
         "no layer scale": not image.spec.layer_scale and not text.spec.layer_scale,

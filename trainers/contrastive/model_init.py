@@ -54,7 +54,7 @@ def load(config: ConfigDict, variables: Variables, init: object) -> Variables:
         if part == "b" and "b" in params and "b" not in arrays:
             _log.warning("%s has no b, so it starts at bias_init=%g.", source, model.bias_init)
         elif part == "b" and "b" in arrays and "b" not in params:
-            _log.warning("%s has a b, which the softmax loss does not use.", source)
+            _log.info("%s has a bias, which the softmax loss does not use.", source)
         elif part in ("img", "txt"):
             tower = saved._replace(arrays=arrays)
             params |= _load_tower(config, part, variables.params[part], tower, spec)

@@ -104,6 +104,7 @@ def test_positions_follow_the_resolution_and_the_text_length(saved, tmp_path):
 
 def test_missing_or_surplus_bias(saved, tmp_path, caplog):
     params, paths = saved
+    caplog.set_level("INFO", "jaxmem")
     assert "b" not in pretrained(paths["npz"], {"loss.kind": "softmax"})
     assert "does not use" in caplog.text
     np.savez(tmp_path / "x.npz", **{k: x for k, x in trees.flatten(params).items() if k != "b"})
