@@ -25,28 +25,32 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 GARMENTS = ["t-shirt", "pair of trousers", "pullover", "dress", "coat"]
 GARMENTS += ["sandal", "shirt", "sneaker", "bag", "ankle boot"]
 
-SIGMOID, SOFTMAX = {"loss.kind": "sigmoid"}, {"loss.kind": "softmax"}
-SMALL_BIAS = {
+Keys = dict[str, object]
+SIGMOID: Keys = {"loss.kind": "sigmoid"}
+SOFTMAX: Keys = {"loss.kind": "softmax"}
+SMALL_BIAS: Keys = {
     "model_init": dict(image=RELEASED, text=RELEASED, t=RELEASED),
     "model.bias_init": -6.0,  # The released -12.9, plus log(32,768 / 32).
 }
-SEARCH: dict[str, tuple[str, dict[str, object]]] = {
+SEARCH: dict[str, tuple[str, Keys]] = {
     "short_sigmoid": ("res=112,max_len=16", SIGMOID),
     "short_sigmoid_bias": ("res=112,max_len=16", SIGMOID | SMALL_BIAS),
-    "short_softmax": ("res=112,max_len=16", {**SOFTMAX}),
+    "short_softmax": ("res=112,max_len=16", SOFTMAX),
     "short_lora": ("res=112,max_len=16,lora", {}),
-    "sigmoid": ("res=112", {**SIGMOID}),
-    "softmax": ("res=112", {**SOFTMAX}),
+    "sigmoid": ("res=112", SIGMOID),
+    "softmax": ("res=112", SOFTMAX),
     "layer_decay": ("res=112", {**SOFTMAX, "lr": 5e-5, "lr_layer_decay": 0.8}),
 }
 """The config's argument and the overrides of each run."""
 
 
-def command(name: str, *words: object) -> None:
-    subprocess.run([sys.executable, "-m", f"jaxmem.{name}", *map(str, words)], check=True)
+def run(command: str, *words: object) -> str:
+    """Runs one of jaxmem's commands, and returns what it prints."""
+    argv = [sys.executable, "-m", f"jaxmem.{command}", *map(str, words)]
+    return subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def trained(workdir: Path, argument: str, overrides: dict[str, object]) -> Path:
+def trained(workdir: Path, argument: str, overrides: Keys) -> Path:
     """Trains on the train.csv beside `workdir`. A finished run does nothing more."""
     keys = {
         "input.data": dict(path=str(workdir.parent / "train.csv"), holdout=0),
@@ -57,14 +61,14 @@ def trained(workdir: Path, argument: str, overrides: dict[str, object]) -> Path:
         "evals.heldout": None,
     }
     flags = [f"--config.{key}={value}" for key, value in (keys | overrides).items()]
-    command("train", f"--config={CONFIG}:{argument}", f"--workdir={workdir}", *flags)
+    run("train", f"--config={CONFIG}:{argument}", f"--workdir={workdir}", *flags)
     return workdir
 
 
 def blended(workdir: Path, share: float) -> Path:
     out = workdir.with_name(f"{workdir.name}_{round(100 * share)}")
     if not out.exists():
-        command("export", "--workdir", workdir, "--format=hf", f"--blend={share}", "--out", out)
+        run("export", "--workdir", workdir, "--format=hf", f"--blend={share}", "--out", out)
     return out
 
 
@@ -72,7 +76,7 @@ def cosines(model: Path | str, table: Path) -> np.ndarray:
     """Returns those of each image in the table with each caption."""
     out = table.with_name(f"{Path(model).name}_on_{table.stem}.npz")
     if not out.exists():
-        command("embed", "--model", model, table, "--out", out)
+        run("embed", "--model", model, table, "--out", out)
     with np.load(out) as z:
         return np.asarray(z["image"] @ z["text"].T)
 

@@ -50,11 +50,11 @@ def main() -> None:
         flags = [f"--config.{key}={value}" for key, value in overrides.items()]
         print("| Method | Top-1 |\n|---|---|", flush=True)
         probe = ["--config.evals.val.type=probe", f"--config.evals.val.fit_data={dict(path=train)}"]
-        scores = json.loads(run("eval", config, *flags, *probe))
+        scores = json.loads(run("eval", "--config", config, *flags, *probe))
         for label, name in ("Nearest neighbours", "knn"), ("Logistic regression", "probe"):
             print(f"| {label} | {scores[f'z/{name}/val_accuracy']:.3f} |", flush=True)
         for label, argument in ("The head alone", ",lock_image"), ("Fine-tuned", ""):
-            run("train", config + argument, *flags, "--workdir", str(folder / label))
+            run("train", "--config", config + argument, *flags, "--workdir", str(folder / label))
             last = (folder / label / "metrics.jsonl").read_text().splitlines()[-1]
             print(f"| {label} | {json.loads(last)['val/prec@1']:.3f} |", flush=True)
 

@@ -78,7 +78,7 @@ class Weights(nn.Module):
             self.inputs + self.outputs,
         )
         bias = self.param("bias", self.bias_init, self.outputs)
-        adapters = self.get_variable(_ADAPTERS, "kernel")
+        adapters: Any = self.get_variable(_ADAPTERS, "kernel")
         if adapters:
             kernel = lax.stop_gradient(kernel)
         matrix = jnp.asarray(kernel, self.dtype).reshape(flat)

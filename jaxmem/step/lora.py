@@ -253,7 +253,7 @@ class Adaptation:
         What the hook does to those kernels is dropped.
         """
         assert self._base.after_update
-        sums = _joined(variables.params, lambda _, *parts: Adapted(*parts, self._scale).total())
+        sums = _joined(variables.params, lambda _, k, a, b: Adapted(k, a, b, self._scale).total())
         new = self._base.after_update(variables._replace(params=sums), clock)
         others = {k: x for k, x in trees.flatten(new.params).items() if k not in self._matrices}
         return new._replace(params=trees.unflatten(trees.flatten(variables.params) | others))

@@ -134,30 +134,32 @@ def build(config: ConfigDict) -> Trainer:
         dtype = "float32" if config.dtype == "float16" else config.dtype
         return tuple(z.astype(dtype) for z in (zimg, ztxt, *taught))
 
+    def levers(ctx: Context) -> dict[str, Any]:
+        chosen = dict(collective=config.loss.collective, backward=config.loss.backward)
+        return dict(chosen, tile=config.loss.tile or None, axis_name=ctx.axis_name)
+
     def loss(variables: Variables, outputs: Embeddings, batch: Batch, ctx: Context) -> Loss:
-        scalars = {"temperature": jnp.exp(variables.params["t"][0])}
+        scalars: dict[str, Any] = {"temperature": jnp.exp(variables.params["t"][0])}
         if sigmoid:
             scalars["bias"] = variables.params["b"][0]
-        levers: dict[str, Any] = dict(
-            axis_name=ctx.axis_name,
-            collective=config.loss.collective,
-            backward=config.loss.backward,
-            tile=config.loss.tile or None,
-        )
-        zimg, texts, *taught = outputs
+        zimg, texts = outputs
         ztxt, hard = negatives.split(texts, batch)
         contrastive_loss = sigmoid_loss if sigmoid else softmax_loss
         own_ids = tuple(batch[name] for name in ids)
         value, stats = contrastive_loss(
-            zimg, ztxt, **scalars, **hard, **levers, ids=own_ids, with_stats=True
+            zimg, ztxt, **scalars, **hard, **levers(ctx), ids=own_ids, with_stats=True
         )
-        if teacher:
-            student = zimg, ztxt, scalars["temperature"]
-            target = *taught, jnp.exp(variables.frozen["teacher"]["t"][0])
-            distillation = distillation_loss(*student, *target, **levers)
-            stats |= {"loss/contrastive": value, "loss/distillation": distillation}
-            value += config.loss.distill * distillation
         return Loss(Mean(value), {name: Mean(x) for name, x in (scalars | stats).items()})
+
+    def taught_loss(variables: Variables, outputs: Embeddings, batch: Batch, ctx: Context) -> Loss:
+        zimg, texts, *taught = outputs
+        own = loss(variables, (zimg, texts), batch, ctx)
+        ztxt, _ = negatives.split(texts, batch)
+        student = zimg, ztxt, jnp.exp(variables.params["t"][0])
+        target = *taught, jnp.exp(variables.frozen["teacher"]["t"][0])
+        term = distillation_loss(*student, *target, **levers(ctx))
+        terms = {"loss/contrastive": own.value, "loss/distillation": Mean(term)}
+        return Loss(Mean(own.value.total + config.loss.distill * term), {**own.metrics, **terms})
 
     def clamp_temperature(variables: Variables, clock: Clock) -> Variables:
         t = jnp.clip(variables.params["t"], 0, math.log(model.temperature_max))
@@ -175,7 +177,7 @@ def build(config: ConfigDict) -> Trainer:
         example=example,
         init=init,
         forward=forward,
-        loss=loss,
+        loss=taught_loss if teacher else loss,
         couples_examples=True,
         stacked=STACKED,
         layered=STACKED,
