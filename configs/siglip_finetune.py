@@ -24,7 +24,6 @@ from jaxmem.weights import describe, split_pp, with_budget
 _DEFAULT = "google/siglip-base-patch16-224"
 _DEFAULT_VALUES: dict[str, Any] = dict(  # Written out, so that planning needs no network.
     model=dict(form="siglip", image=dict(res=224), text=dict(max_len=64)),
-    loss=dict(kind="sigmoid"),
     input=dict(pp=f'decode|resize(224,"bicubic",True)|value_range(-1,1)|tokenize(64,"{_DEFAULT}")'),
 )
 
@@ -41,7 +40,7 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.model.update(released["model"])
     config.model.image.res = args.res or config.model.image.res
     config.model.text.max_len = args.max_len or config.model.text.max_len
-    config.loss.kind = released["loss"]["kind"]
+    config.loss.kind = "softmax"  # Also for SigLIP, whose bias suits only a batch of 32,768.
     config.loss.duplicates = "ignore"  # Or examples with one caption would be pushed apart.
 
     image, text = split_pp(released["input"]["pp"], args.res, args.max_len)
@@ -68,7 +67,6 @@ def get_config(arg: str | None = None) -> ConfigDict:
     if args.lora:
         config.lora.rank = 16
         config.lr = 5e-4
-        config.loss.kind = "softmax"  # SigLIP's bias suits a batch of 32,768, and would be frozen.
 
     config.evals.heldout = dict(type="retrieval", data=dict(split="heldout"), pp=image)
     config.evals.heldout.log_epochs = 1

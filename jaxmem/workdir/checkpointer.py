@@ -193,7 +193,8 @@ class Checkpoints:
         if mismatch:
             raise UserError(
                 f"The checkpoint in {self._folder} is of another model or optimizer. "
-                f"Use the config that wrote it, or a new --workdir.{mismatch}"
+                "Use the config that wrote it, which is the default without --config, or a new "
+                f"--workdir.{mismatch}"
             )
         return TrainingData(int(notes.get("examples", 0)), notes.get("fingerprint", ""))
 

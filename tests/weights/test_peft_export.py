@@ -199,7 +199,7 @@ def test_a_blended_adapter_gives_the_blended_model(models, tmp_path):  # noqa: F
     import transformers as hf
 
     spec = f"configs/siglip_finetune.py:model={models / 'siglip'}"
-    run = lora_run(tmp_path / "run", spec, {"lora.whole": "t|b|txt/head"})
+    run = lora_run(tmp_path / "run", spec, {"lora.whole": "t|b|txt/head", "loss.kind": "sigmoid"})
     export(run, "hf", str(tmp_path / "whole"))
     export(run, "peft", str(tmp_path / "half"), blend=0.5)
     base = hf.AutoModel.from_pretrained(models / "siglip")

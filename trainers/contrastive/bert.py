@@ -27,7 +27,7 @@ def refuse_tensorflow(source: str) -> None:
         )
 
 
-def refuse_export(config: ConfigDict, variables: Variables, logged: object = None) -> Variables:
+def refuse_export(config: ConfigDict, variables: Variables) -> Variables:
     """Runs before an export for another library. It lets all other models pass unchanged."""
     if config.model.text.form == "bert":
         raise UserError(

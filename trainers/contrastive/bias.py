@@ -27,8 +27,23 @@ def with_bias(
     """Returns the variables with a `b`. `logged` holds the run's metrics, nearest step first."""
     if config.model.form != "siglip" or "b" in variables.params:
         return variables
-    temperature = math.exp(variables.params["t"][0])
+    return _with_chosen(variables, logged, model_init.starting_bias(plain(config)["model_init"]))
+
+
+def restored(
+    config: ConfigDict, variables: Variables, logged: Sequence[Mapping[str, float]]
+) -> Variables:
+    """Like `with_bias`, for a layout that needs no bias. Only a model that had one gets one."""
+    if "b" in variables.params:
+        return variables
     earlier = model_init.starting_bias(plain(config)["model_init"])
+    return variables if earlier is None else _with_chosen(variables, logged, earlier)
+
+
+def _with_chosen(
+    variables: Variables, logged: Sequence[Mapping[str, float]], earlier: float | None
+) -> Variables:
+    temperature = math.exp(variables.params["t"][0])
     line = next((x for x in logged if all(x.get(key) is not None for key in _NEEDED)), None)
     if line:
         positive = line["positive_logit"] * temperature / line["temperature"]

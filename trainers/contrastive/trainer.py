@@ -61,7 +61,6 @@ DESCRIBERS = {
 }
 
 before_export_hf = bias.with_bias
-before_export_open_clip = bert.refuse_export
 export_hf = hf_export.write
 export_open_clip = open_clip_layout.write
 translate_big_vision = ported.translate
@@ -69,6 +68,10 @@ translate_big_vision = ported.translate
 Extend = Callable[..., Example]
 Embeddings = tuple[jax.Array, ...]
 """Those of the images and of the texts, and then any teacher's."""
+
+
+def before_export_open_clip(config: ConfigDict, variables: Variables, logged: Any) -> Variables:
+    return bias.restored(config, bert.refuse_export(config, variables), logged)
 
 
 def overrides_from_data(config: ConfigDict, source: Source | None) -> dict[str, Any]:

@@ -109,12 +109,12 @@ def test_the_step_with_microbatches_matches_the_dense_reference(kind):
     assert stats["ignored_pairs"] > 0.3
 
 
-def test_a_released_fine_tuning_run_resumes_with_one_flag(tmp_path):
+def test_a_released_fine_tuning_run_resumes_with_two_flags(tmp_path):
     workdir, name = epath.Path(tmp_path), "configs/siglip_finetune.py"
-    runs.write_config(workdir, load_config(name, {"loss.duplicates": "negative"}))
-    changed = runs.differences(workdir, load_config(name), "")
-    assert changed.strip() == "loss.duplicates: was 'negative', is 'ignore'"
-    assert not runs.differences(workdir, load_config(name, {"loss.duplicates": "negative"}), "")
+    released = {"loss.duplicates": "negative", "loss.kind": "sigmoid"}
+    runs.write_config(workdir, load_config(name, released))
+    changed = runs.changes(workdir, load_config(name), "")
+    assert {x.key: x.old for x in changed} == released
 
 
 def warnings_for(step, host_batches, caplog):

@@ -4,12 +4,14 @@ import json
 
 import numpy as np
 import pytest
-from jaxmem.trainers.contrastive import bias
+from jaxmem.trainers.contrastive import bias, trainer
 from scipy.optimize import minimize_scalar
 from scipy.special import logsumexp
+from support import tiny_config
 from weights_support import random_run
 
 from jaxmem.runtime.hub import Repo
+from jaxmem.trainer import Variables
 from jaxmem.weights.exporting import export
 
 
@@ -56,3 +58,11 @@ def test_an_export_takes_it_from_the_log_of_its_step(tmp_path):
     export(workdir, "hf", str(tmp_path / "out"))
     found = Repo(str(tmp_path / "out")).tensors()["logit_bias"]
     np.testing.assert_allclose(found, [bias.fitted(7.0, 1.0)], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("start", "expected"), [({"b": [-12.5]}, [-12.5]), ({"t": [1.0]}, [])])
+def test_open_clips_layout_gets_a_bias_only_if_the_start_had_one(tmp_path, start, expected):
+    np.savez(tmp_path / "start.npz", **start)
+    config = tiny_config({"loss.kind": "softmax", "model_init": str(tmp_path / "start.npz")})
+    exported = trainer.before_export_open_clip(config, Variables({"t": np.ones(1)}, {}, {}), [])
+    assert list(exported.params.get("b", [])) == expected

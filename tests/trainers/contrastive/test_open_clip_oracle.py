@@ -93,7 +93,9 @@ def write_config(folder, model=(), vision=(), text=(), images=(), trunk=None):
 def finetuned(source, workdir):
     """Writes the workdir of siglip_finetune.py, as it is before the first step."""
     config = load_config(f"configs/siglip_finetune.py:model={source}")
-    return save_run(workdir, config, jaxmem.load(source).variables)
+    variables = jaxmem.load(source).variables
+    params = {name: x for name, x in variables.params.items() if name != "b"}  # Exports restore it.
+    return save_run(workdir, config, variables._replace(params=params))
 
 
 def ask_open_clip(root, images, models):

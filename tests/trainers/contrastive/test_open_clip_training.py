@@ -95,6 +95,7 @@ def our_metrics(folder, model, workdir, changes):
         log_epochs=2,
     )
     setting = {
+        "loss.kind": "sigmoid" if model == "siglip" else "softmax",
         "input.data.name": "in_their_order",
         "input.workers": 0,
         "log_training_steps": 1,

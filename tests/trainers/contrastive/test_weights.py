@@ -22,6 +22,7 @@ import jaxmem
 from jaxmem import export, train, trees
 from jaxmem.config import load_config
 from jaxmem.config.load import override
+from jaxmem.data import encode_png
 from jaxmem.errors import UserError
 from jaxmem.runtime import hub
 from jaxmem.step.builder import Step
@@ -252,10 +253,9 @@ def test_finetune_config_takes_its_model_from_a_folder(saved):
 
 @pytest.mark.slow
 def test_one_command_finetunes_and_reports_held_out_retrieval(saved, tmp_path):
-    paths = write_images(tmp_path)
-    rows = []
+    rng, rows = np.random.default_rng(0), []
     for i in range(100):
-        shutil.copy(paths[1], tmp_path / f"{i}.png")
+        (tmp_path / f"{i}.png").write_bytes(encode_png(rng.integers(256, size=(16, 16, 3))))
         rows.append(f"{i}.png,{i} cats\n")
     (tmp_path / "pairs.csv").write_text("image,caption\n" + "".join(rows))
     config = f"--config=configs/siglip_finetune.py:model={saved[1]['hf']}"
@@ -278,7 +278,7 @@ def test_one_command_finetunes_and_reports_held_out_retrieval(saved, tmp_path):
 def test_the_default_finetune_config_needs_no_network(monkeypatch):
     monkeypatch.delattr("jaxmem.runtime.downloads.download")
     step = Step(load_config("configs/siglip_finetune.py"), jax.devices()[:1])
-    assert sum(x.size for x in jax.tree.leaves(step.state.variables)) == 203_155_970
+    assert sum(x.size for x in jax.tree.leaves(step.state.variables)) == 203_155_969  # No bias.
 
 
 def test_importing_jaxmem_loads_nothing():
