@@ -138,6 +138,7 @@ def report(folder: Path, only: Sequence[str]) -> None:
         "full": lambda: trained(folder / "full", "", {}),
         "full_blended": lambda: blended(trained(folder / "full", "", {}), 0.5),
         "lora": lambda: trained(folder / "lora", "lora", {}),
+        "sigmoid": lambda: trained(folder / "sigmoid", "", SIGMOID),
     }
 
     def results(model: Path | str) -> list[np.ndarray]:
