@@ -36,10 +36,10 @@ def on_each_device(
     axes = _splitting_axes(mesh, arrays[0]) if partition.axis_name is None else ()
     if not axes:
         return _locally(loss, partition, examples, negatives, scalars)
-    mapped = functools.partial(_mapped, loss, partition, mesh, axes)
-    return jax.jit(mapped)(examples, negatives, scalars)  # Only `jit` takes a mesh without devices.
+    return _mapped(loss, partition, mesh, axes, examples, negatives, scalars)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))  # Only `jit` takes a mesh without devices.
 def _mapped(
     loss: LocalLoss,
     partition: Partition,

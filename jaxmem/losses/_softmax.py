@@ -9,9 +9,9 @@ from jax.sharding import Mesh
 from jaxtyping import ArrayLike
 
 from jaxmem.losses import _arguments, _common, _statistics
-from jaxmem.losses._arguments import Examples, Negatives
 from jaxmem.losses._block import LOWEST, Total
 from jaxmem.losses._mapping import on_each_device
+from jaxmem.losses._pairwise import PairwiseLoss
 from jaxmem.losses._partition import Partition
 from jaxmem.losses._sweep import sweep
 from jaxmem.losses._tiles import Arrays, Identities, Pairs
@@ -45,25 +45,8 @@ def softmax_loss(
     examples = _arguments.examples(zimg, ztxt, ids)
     hard = _arguments.negatives(examples, negatives, negative_mask, negative_ids)
     scalars = (_arguments.scalar("temperature", temperature),)
-    local = functools.partial(_local, with_stats)
+    local = PairwiseLoss(_fused if backward == "fused" else _autodiff, with_stats)
     return on_each_device(local, partition, examples, hard, scalars)
-
-
-def _local(
-    with_stats: bool,
-    partition: Partition,
-    examples: Examples,
-    negatives: Negatives | None,
-    scalars: Arrays,
-) -> _statistics.Result:
-    (t,) = scalars
-    y, ids = _arguments.columns(examples, negatives)
-    summed_loss = _fused if partition.backward == "fused" else _autodiff
-    summed, by_row = summed_loss(partition, with_stats, ids, examples.x, y, t)
-    loss = _common.batch_mean(summed, len(examples.x), partition)
-    if not with_stats:
-        return loss
-    return loss, _statistics.of_batch(by_row, examples, negatives, t, 0.0, partition)
 
 
 def _autodiff(

@@ -44,9 +44,9 @@ def of_batch(
     by_row: Arrays,
     examples: Examples,
     negatives: Negatives | None,
-    t: jax.Array,
-    b: jax.Array | float,
     partition: Partition,
+    t: jax.Array,
+    b: jax.Array | float = 0.0,
 ) -> Statistics:
     """Returns the statistics of the global batch, from the totals of each device's rows."""
     by_row, examples, negatives, t, b = lax.stop_gradient((by_row, examples, negatives, t, b))

@@ -39,7 +39,7 @@ def sweep(
         ids: They say which pairs are left out. Those of the columns travel with them.
         partition: `ppermute` and `psum` hold up to two blocks of columns at once, `all_gather` all.
     """
-    collective = _alone if partition.devices == 1 else _COLLECTIVES[partition.collective]
+    collective = _alone if partition.devices == 1 else _SWEEPS[partition.collective]
 
     def with_tile(tile: int) -> Totals:
         scorer = Scorer(visit, row_totals, column_total, tile)
@@ -60,7 +60,7 @@ def _alone(scorer: Scorer, rows: Side, columns: Side, partition: Partition) -> T
 def _broadcast(scorer: Scorer, rows: Side, columns: Side, partition: Partition) -> Totals:
     """Each device in turn gives all others its block, and gets the sum of their shares."""
     me, total = lax.axis_index(partition.axis_name), scorer.column_total
-    _, empty = scorer.empty(rows, columns)
+    empty_rows, empty = scorer.empty(rows, columns)
 
     def turn(owner: jax.Array, totals: Totals) -> Totals:
         by_row, mine = totals
@@ -72,7 +72,7 @@ def _broadcast(scorer: Scorer, rows: Side, columns: Side, partition: Partition) 
 
     # So that the compiler does not fill a second sweep's totals while the first sweep still runs.
     zero, _ = lax.optimization_barrier((jnp.float32(0), columns))
-    by_row, mine = jax.tree.map(lambda x: x + zero, scorer.empty(rows, columns))
+    by_row, mine = jax.tree.map(lambda x: x + zero, (empty_rows, empty))
     return lax.fori_loop(0, partition.devices, turn, (by_row, mine.astype(total.dtype)))
 
 
@@ -88,4 +88,4 @@ def _gathered(scorer: Scorer, rows: Side, columns: Side, partition: Partition) -
     return by_row, lax.dynamic_slice_in_dim(complete, first_own, columns.length)
 
 
-_COLLECTIVES = {"ppermute": ring, "psum": _broadcast, "all_gather": _gathered}
+_SWEEPS = {"ppermute": ring, "psum": _broadcast, "all_gather": _gathered}

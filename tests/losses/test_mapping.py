@@ -57,6 +57,15 @@ def test_distillation_without_jit():
     assert relative_error(value, dense_distillation(*student, *teacher)[0]) < 1e-4
 
 
+def test_a_second_call_without_jit_is_not_traced_again():
+    x, y = embeddings(8, 4)
+    sharded = jax.device_put((x, y), NamedSharding(make_mesh(2), P(AXIS)))
+    sigmoid_loss(*sharded, 5.0, -5.0)
+    with jax.no_tracing(True):
+        value = sigmoid_loss(*sharded, 7.0, -3.0)
+    assert relative_error(value, dense("sigmoid", x, y, 7.0, -3.0)[0]) < 1e-4
+
+
 def test_inside_shard_map_without_an_axis_each_device_has_its_own_loss():
     x, y = embeddings(6, 4)
     mapped = jax.shard_map(

@@ -11,7 +11,6 @@ from jaxmem import model_keys
 from jaxmem.data import parse_pp
 from jaxmem.errors import UserError
 from jaxmem.models import BertTower, Compute
-from jaxmem.trainer import Variables
 
 from . import two_towers
 
@@ -27,14 +26,13 @@ def refuse_tensorflow(source: str) -> None:
         )
 
 
-def refuse_export(config: ConfigDict, variables: Variables) -> Variables:
-    """Runs before an export for another library. It lets all other models pass unchanged."""
+def refuse_export(config: ConfigDict) -> None:
+    """Raises `UserError` if the model has a BERT, for which other libraries have no layout."""
     if config.model.text.form == "bert":
         raise UserError(
             "A model with a BERT text tower cannot be exported for transformers, peft or "
             "open_clip. Use --format npz, which jaxmem.load and model_init read."
         )
-    return variables
 
 
 def check_keys(model: ConfigDict, saved: ConfigDict, source: str) -> None:

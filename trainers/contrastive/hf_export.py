@@ -31,7 +31,7 @@ _CLASSES = {"siglip": "Siglip", "clip": "CLIP"}
 
 def write(config: ConfigDict, variables: Variables, folder: Path) -> None:
     """Writes the weights, their config, the image processor and the tokenizer."""
-    bert.refuse_export(config, variables)
+    bert.refuse_export(config)
     model = _complete(config.model)
     arrays = trees.flatten(variables.params)
     clip = model["form"] == "clip"

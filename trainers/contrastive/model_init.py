@@ -158,8 +158,7 @@ def _read(source: str, assumed: ConfigDict | None = None) -> _Saved:
     model = recorded.get("model", {})
     if "form" not in model:  # They are another method's weights, or record no config.
         return _Saved(arrays, None)
-    known = {key: model[key] for key in model.keys() & two_towers.MODEL_KEYS.keys()}
-    whole_model = ConfigDict(completed(known, two_towers.MODEL_KEYS))
+    whole_model = ConfigDict(completed(two_towers.own_keys(model), two_towers.MODEL_KEYS))
     return _Saved(arrays, whole_model, recorded.get("is_one_tower", False))
 
 

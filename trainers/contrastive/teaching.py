@@ -42,8 +42,7 @@ def recorded(config: ConfigDict) -> dict[str, Any] | None:
             f"The teacher {source} has no text tower to pair with its images. "
             "Give SigLIP or CLIP weights."
         )
-    own_keys = {key: x for key, x in model.items() if key in two_towers.MODEL_KEYS}
-    return dict(source=source, model=own_keys, pp=described["input"]["pp"])
+    return dict(source=source, model=two_towers.own_keys(model), pp=described["input"]["pp"])
 
 
 class Teacher:

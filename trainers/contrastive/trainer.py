@@ -71,7 +71,8 @@ Embeddings = tuple[jax.Array, ...]
 
 
 def before_export_open_clip(config: ConfigDict, variables: Variables, logged: Any) -> Variables:
-    return bias.restored(config, bert.refuse_export(config, variables), logged)
+    bert.refuse_export(config)
+    return bias.restored(config, variables, logged)
 
 
 def overrides_from_data(config: ConfigDict, source: Source | None) -> dict[str, Any]:

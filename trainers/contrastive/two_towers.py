@@ -1,6 +1,7 @@
 """The `model` keys of an image-text model, and the towers that they describe."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -47,6 +48,11 @@ MODEL_KEYS = {
     "bias_init": Number(-10.0, low=-1e6),
 }
 _EPSILON = model_keys.EPSILON | {"bert": 1e-12}
+
+
+def own_keys(model: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what a saved `model` section says of the towers, without any other keys."""
+    return {key: value for key, value in model.items() if key in MODEL_KEYS}
 
 
 def towers(model: ConfigDict, compute: Compute) -> tuple[ImageTower, TextTower]:
