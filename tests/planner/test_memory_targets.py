@@ -55,7 +55,8 @@ def test_so400m_at_384_px_on_a_12_gb_card():
     assert whole.fits
     moments = 2 * whole.parts["weights"]
     assert 8 * GIB < 2 * moments < 16 * GIB  # So the pinned pool doubles to 16 GiB.
-    assert whole.host_bytes == pytest.approx(16 * GIB + whole.parts["weights"], rel=0.01)
+    two_batches = 2 * 256 * (384 * 384 * 3 + 64 * 4)
+    assert whole.host_bytes == 16 * GIB + whole.parts["weights"] + two_batches
     assert whole.time_parts["host_transfer"] > moments / parse(case[1])[0].card.host_bandwidth
     adapted = plan(*case, memory=dict(microbatch=32), lora=dict(rank=16), frozen_dtype="bfloat16")
     assert adapted.peak_bytes <= 6 * GIB
