@@ -1,9 +1,10 @@
 """Writes tables of real image-text pairs from Debian's packages, split into training and test.
 
-| Pairs  | Package                                    | Caption                         |
-|--------|--------------------------------------------|---------------------------------|
-| stamps | tuxpaint-stamps-default                    | Tux Paint's description         |
-| emoji  | fonts-noto-color-emoji, unicode-cldr-core  | The emoji's name in Unicode CLDR |
+| Pairs        | Package                                   | Caption                          |
+|--------------|-------------------------------------------|----------------------------------|
+| stamps       | tuxpaint-stamps-default                   | Tux Paint's description          |
+| emoji        | fonts-noto-color-emoji, unicode-cldr-core | The emoji's name in Unicode CLDR |
+| tagged_emoji | The same                                  | Its name and its keywords there  |
 
 Pairs that are nearly the same form a family, and a family is on one side of the split.
 """
@@ -50,17 +51,40 @@ def stamps() -> Iterator[Pair]:
 def emoji() -> Iterator[Pair]:
     """Yields each emoji that the font draws as one glyph. Skin tones and genders are a family."""
     font = ImageFont.truetype(FONT, 109)
-    for folder in "annotations", "annotationsDerived":
-        for entry in ElementTree.parse(CLDR / folder / "en.xml").iter("annotation"):
-            symbol = entry.attrib["cp"]
-            left, top, right, bottom = font.getbbox(symbol)
-            is_one_glyph = 0 < right - left <= 140 and bottom > top
-            if entry.get("type") != "tts" or not is_one_glyph:
-                continue
-            image = Image.new("RGB", (136, 128), "white")
-            ImageDraw.Draw(image).text((0, 0), symbol, font=font, embedded_color=True)
-            family = PEOPLE.sub("\U0001f9d1", MODIFIERS.sub("", symbol))
-            yield Pair(image, str(entry.text), family)
+    for symbol, name in _annotations("tts").items():
+        left, top, right, bottom = font.getbbox(symbol)
+        is_one_glyph = 0 < right - left <= 140 and bottom > top
+        if not is_one_glyph:
+            continue
+        image = Image.new("RGB", (136, 128), "white")
+        ImageDraw.Draw(image).text((0, 0), symbol, font=font, embedded_color=True)
+        family = PEOPLE.sub("\U0001f9d1", MODIFIERS.sub("", symbol))
+        yield Pair(image, name, family)
+
+
+def tagged_emoji() -> Iterator[Pair]:
+    """Yields one emoji of each family, with a caption such as "taxi, vehicle".
+
+    Held-out names are mostly new words. The keywords give a model from scratch some that it knows.
+    """
+    names = _annotations("tts")
+    keywords = {names[symbol]: x.split(" | ") for symbol, x in _annotations(None).items()}
+    first_of: dict[str, Pair] = {}
+    for pair in emoji():
+        first_of.setdefault(pair.family, pair)
+    for pair in first_of.values():
+        phrases = dict.fromkeys([pair.caption, *keywords[pair.caption]])
+        yield pair._replace(caption=", ".join(phrases))
+
+
+def _annotations(kind: str | None) -> dict[str, str]:
+    """Returns each symbol's English name if `kind` is "tts", and its keywords if it is None."""
+    return {
+        entry.attrib["cp"]: str(entry.text)
+        for folder in ("annotations", "annotationsDerived")
+        for entry in ElementTree.parse(CLDR / folder / "en.xml").iter("annotation")
+        if entry.get("type") == kind
+    }
 
 
 def split(pairs: Iterator[Pair], held_out: int) -> tuple[list[Pair], list[Pair]]:

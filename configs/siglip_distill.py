@@ -19,6 +19,8 @@ def get_config(arg: str | None = None) -> ConfigDict:
     config.model.text.update(variant=args.variant.partition("/")[0], max_len=args.max_len)
     config.loss.kind = "softmax"
     config.loss.duplicates = "ignore"
+    config.loss.distill = 4.0
+    config.loss.teacher_temperature = 50.0  # At its own 117, it says little but which pair matches.
 
     image = f"decode|resize({args.res})|value_range(-1,1)"
     config.input.pp = f'{image}|tokenize({args.max_len},"c4_en")|keep("image","labels")'

@@ -48,6 +48,7 @@ KEYS = {
         "duplicates": choice("negative", "ignore"),
         "negatives": Number(0, high=limits.DEPTH),
         "distill": Number(1.0),
+        "teacher_temperature": Number(0.0),  # 0 keeps its own.
         **LOSS_LEVERS,
     },
 }
@@ -160,7 +161,8 @@ def build(config: ConfigDict) -> Trainer:
         own = loss(variables, (zimg, texts), batch, ctx)
         ztxt, _ = negatives.split(texts, batch)
         student = zimg, ztxt, jnp.exp(variables.params["t"][0])
-        target = *taught, jnp.exp(variables.frozen["teacher"]["t"][0])
+        its_own = jnp.exp(variables.frozen["teacher"]["t"][0])
+        target = *taught, config.loss.teacher_temperature or its_own
         term = distillation_loss(*student, *target, **levers(ctx))
         terms = {"loss/contrastive": own.value, "loss/distillation": Mean(term)}
         return Loss(Mean(own.value.total + config.loss.distill * term), {**own.metrics, **terms})

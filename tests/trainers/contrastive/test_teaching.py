@@ -56,9 +56,10 @@ def make_step(teacher, overrides=None, devices=1):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["sigmoid", only_in_full("softmax")])
-def test_the_step_matches_dense_losses_on_the_teachers_own_embeddings(teacher, kind):
-    step = make_step(teacher, {"loss": dict(kind=kind, distill=0.5), "memory.microbatch": 2}, 4)
+@pytest.mark.parametrize(("kind", "softened"), [("sigmoid", 0.0), only_in_full("softmax", 3.0)])
+def test_the_step_matches_dense_losses_on_the_teachers_own_embeddings(teacher, kind, softened):
+    loss = dict(kind=kind, distill=0.5, teacher_temperature=softened)
+    step = make_step(teacher, {"loss": loss, "memory.microbatch": 2}, 4)
     rng = np.random.default_rng(0)
     files = [encode_png(rng.integers(256, size=(8, 24))) for _ in range(16)]
     words = ["one", "two six", "three", "four one", "five", "six two"]
@@ -74,7 +75,7 @@ def test_the_step_matches_dense_losses_on_the_teachers_own_embeddings(teacher, k
     taught = (
         model.embed_images(Image.open(io.BytesIO(file)) for file in files),
         model.embed_texts(by_tokens[tuple(tokens)] for tokens in batch["labels"]),
-        np.exp(model.variables.params["t"][0]),
+        softened or np.exp(model.variables.params["t"][0]),
     )
 
     @jax.jit
