@@ -54,7 +54,19 @@ class Start:
         resumed = f", resuming from step {self.done}" if self.done else ""
         _log.info("Workdir: %s%s", self._run.path, resumed)
         if not self.done and hosts.leads():
+            self._warn_of_few_examples()
             self.inputs.report_cut_captions()
+
+    def _warn_of_few_examples(self) -> None:
+        run = self._run
+        batch_size = run.config.input.batch_size
+        if run.data.examples < batch_size:
+            _log.warning(
+                "The data has only %s examples, so each batch of %s repeats them, and an epoch is "
+                "less than a step. Lower input.batch_size.",
+                f"{run.data.examples:,}",
+                f"{batch_size:,}",
+            )
 
     def state(self) -> TrainState:
         """Puts the state on the devices. Call it once.

@@ -78,6 +78,14 @@ def test_the_start_is_scored_once_and_keep_best_tells_of_harm(tmp_path):
     assert (np.load(out)["params/head/bias"] == 0.5).all()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("examples", "warns"), [(15, True), (16, False)])
+def test_data_that_is_smaller_than_a_batch_gets_a_warning(tmp_path, caplog, examples, warns):
+    keys = {"input.data.split": f"train[:{examples}]", "input.batch_size": 16, "total_steps": 1}
+    training.train(load_config(TOY, keys), jax.devices()[:1], str(tmp_path))
+    assert (f"only {examples} examples, so each batch of 16 repeats" in caplog.text) == warns
+
+
 @pytest.mark.parametrize(("before", "training_peak"), [(5, 7), (7, None)])
 def test_a_peak_that_the_first_evaluation_reached_is_not_trainings(before, training_peak):
     lines = {0: {DEVICE_PEAK: before, "eval/seconds": 1}, 1: {DEVICE_PEAK: 7}}
