@@ -120,14 +120,11 @@ class Candidates:
         return {key: value for key, value in setting.items() if value != self.own[key]}
 
     def guess(self, setting: Setting) -> Estimate:
-        """Returns its estimate, corrected by the most similar row: exact, if that is its own."""
-        return self.corrected(self._estimate(setting), setting)
-
-    def corrected(self, estimate: Estimate, setting: Setting) -> Estimate:
-        """Corrects an estimate by the error of the compiled row that is most like `setting`.
+        """Returns its estimate, corrected by the most similar row: exact, if that is its own.
 
         Evaluators seldom need more than the step, so they count only once one has not fitted.
         """
+        estimate = self._estimate(setting)
         sized = [other for other, row in self.rows.items() if row.peak_bytes]
         if not sized:
             return estimate

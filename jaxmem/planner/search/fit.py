@@ -284,10 +284,9 @@ def _lora_remedy(space: Candidates, leanest: Setting) -> str:
     if lora.is_wanted(space.config):
         return ""
     try:
-        estimate = space.planner.estimate(override(space.variant(leanest), _LORA), space.target)
+        peak = space.planner.estimate(override(space.variant(leanest), _LORA), space.target).peak
     except UserError:  # The model has no dense layers.
         return ""
-    peak = space.corrected(estimate, leanest).peak
     verdict = "would fit" if peak <= space.limit else "would not fit either"
     return (
         f" LoRA changes the result, and {verdict}: {flags(_LORA)} is estimated at "

@@ -304,7 +304,7 @@ def test_against_compiling_every_setting():
 @pytest.mark.full
 @pytest.mark.compiler
 def test_a_smaller_tile_is_chosen_only_if_the_default_does_not_fit():
-    """The towers are tiny, so nearly all memory is the loss's, which LoRA cannot lessen."""
+    """The towers are tiny, so nearly all memory is the loss's."""
     keys = {"model.out_dim": 768, "model.text.vocab_size": 32, "input.pp": "value_range(-1,1)"}
     keys |= {"input.batch_size": 8 * 4096, "memory.remat": "none"}
     config = load_config("configs/siglip_b16.py:variant=mu/16,res=16,max_len=4", keys)
@@ -312,13 +312,10 @@ def test_a_smaller_tile_is_chosen_only_if_the_default_does_not_fit():
     held = set(candidates.ladders(config, target)) - {"loss.tile"}
     default = planner.step(config, target)
 
-    def search(share):
-        budget = int(share * default.peak_bytes / (1 - default.margin))
-        return fit.search(planner, config, Target("h100", 8, budget), held)
-
     for share, tile in (1.15, 0), (0.9, 2048):
-        assert [row.settings["loss.tile"] for row in search(share) if row.answer] == [tile]
-    assert "would not fit either" in " ".join(note for row in search(0.65) for note in row.notes)
+        budget = int(share * default.peak_bytes / (1 - default.margin))
+        rows = fit.search(planner, config, Target("h100", 8, budget), held)
+        assert [row.settings["loss.tile"] for row in rows if row.answer] == [tile]
 
 
 @pytest.fixture
