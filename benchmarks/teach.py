@@ -45,11 +45,11 @@ class RememberingTeacher(teaching.Teacher):
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
         table = Path(config.input.data.path)
-        stored = table.with_suffix(".npy")
-        if not stored.exists():
-            np.save(stored, embeddings(config.teacher, table))
+        memory = table.with_suffix(".npy")
+        if not memory.exists():
+            np.save(memory, embeddings(config.teacher, table))
         _, captions = columns(table)
-        both = np.load(stored)
+        both = np.load(memory)
         by_caption = dict(zip(captions, both.swapaxes(0, 1), strict=True))
 
         def look_up(stored: Example, example: Example, rng: np.random.Generator) -> Example:
@@ -103,12 +103,15 @@ def trained(workdir: Path, overrides: dict[str, Any], remember: bool = True) -> 
 def check_remembering(folder: Path) -> None:
     """Stops unless a step with the real teacher has the loss of a step with the remembered one."""
     keys = {"input.batch_size": 8, "total_steps": 1}
-    terms = []
-    for name, remember in ("step_real", False), ("step_remembered", True):
+
+    def first_term(name: str, remember: bool) -> float:
         log = trained(folder / name, keys, remember) / "metrics.jsonl"
-        terms.append(json.loads(log.read_text().splitlines()[-1])["loss/distillation"])
-    print(f"The first distillation term is {terms[0]:.6f}, and {terms[1]:.6f} from memory.")
-    if not np.isclose(*terms, rtol=1e-4):
+        return json.loads(log.read_text().splitlines()[-1])["loss/distillation"]
+
+    real = first_term("step_real", remember=False)
+    remembered = first_term("step_remembered", remember=True)
+    print(f"The first distillation term is {real:.6f}, and {remembered:.6f} from memory.")
+    if not np.isclose(real, remembered, rtol=1e-4):
         raise SystemExit("The remembered teacher differs from the real one.")
 
 
