@@ -16,6 +16,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmem.losses._arguments import Negatives
+from jaxmem.losses._lowering import on_hidden_mesh
 from jaxmem.losses._partition import Partition, vary, varying_axes
 from jaxmem.losses._tiles import Arrays
 
@@ -30,13 +31,25 @@ def on_each_device(
     negatives: Negatives | None,
     scalars: Arrays,
 ) -> Any:
-    """Calls `loss` directly if there is an `axis_name` or no mesh, and else under `shard_map`."""
-    arrays = jax.tree.leaves(examples)
+    """Calls `loss` directly with an `axis_name` or on one device, and else under `shard_map`."""
+    arguments = examples, negatives, scalars
+    if partition.axis_name is not None:
+        return _locally(loss, partition, *arguments)
+    arrays = jax.tree.leaves(arguments)
     mesh = _mesh_of(arrays, partition)
-    axes = _splitting_axes(mesh, arrays[0]) if partition.axis_name is None else ()
-    if not axes:
-        return _locally(loss, partition, examples, negatives, scalars)
-    return _mapped(loss, partition, mesh, axes, examples, negatives, scalars)
+    on_mesh = functools.partial(_on_mesh, loss, partition)
+    if mesh.empty:
+        return on_hidden_mesh(on_mesh, arguments, examples=len(arrays[0]))
+    return on_mesh(mesh, arguments)
+
+
+def _on_mesh(loss: LocalLoss, partition: Partition, mesh: AbstractMesh, arguments: Any) -> Any:
+    if mesh.manual_axes:  # The caller has mapped the loss, and wants each device's own.
+        return _locally(loss, partition, *arguments)
+    axes = _splitting_axes(mesh, jax.tree.leaves(arguments)[0])
+    if not axes and not mesh.explicit_axes:
+        return _locally(loss, partition, *arguments)
+    return _mapped(loss, partition, mesh, axes, *arguments)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))  # Only `jit` takes a mesh without devices.
@@ -52,9 +65,10 @@ def _mapped(
     if negatives is not None:
         negatives = negatives.padded(_size(mesh, axes))
     explicit = tuple(axis for axis in axes if axis in mesh.explicit_axes)
-    if explicit:  # There, `shard_map` moves no array by itself.
+    if mesh.explicit_axes:  # There, `shard_map` moves no array by itself.
         examples, negatives = jax.reshard((examples, negatives), NamedSharding(mesh, P(explicit)))
-    local = functools.partial(_locally, loss, dataclasses.replace(partition, axis_name=axes))
+    split = dataclasses.replace(partition, axis_name=axes or None)
+    local = functools.partial(_locally, loss, split)
     specs = P(axes), P(axes), P()
     mapped = jax.shard_map(local, mesh=partition.mesh or mesh, in_specs=specs, out_specs=P())
     return mapped(examples, negatives, scalars)
@@ -81,8 +95,6 @@ def _splitting_axes(mesh: AbstractMesh, x: jax.Array) -> tuple[str, ...]:
 
     How the compiler will split them over automatic axes is not known yet, so any of those serves.
     """
-    if mesh.manual_axes:  # The caller has mapped the loss, and wants each device's own.
-        return ()
     stated = jax.typeof(x).sharding.spec[0] or ()
     explicit = (stated,) if isinstance(stated, str) else tuple(stated)
     choices = [

@@ -53,9 +53,9 @@ def sigmoid_loss(
         negative_mask: Which rows of `negatives` hold a text, if some are padding.
         negative_ids: Their ids, in the form of `ids`. None stands for a kind that they lack.
         axis_name: The axis that splits the batch into equal shards. Without one, the arrays are
-            the global batch's, and the loss maps itself over their mesh if they have one.
-        mesh: That mesh. It is needed only if nothing but `in_shardings` names it, or to save time
-            if its devices are on several hosts and not in the order of `jax.devices()`.
+            the global batch's, and the loss maps itself over the program's devices.
+        mesh: Their mesh. It saves time if they are on several hosts, and not in the order of
+            `jax.devices()`.
         collective: `ppermute`, `psum`, or `all_gather`, which holds all texts at once.
         backward: `fused`, or `autodiff`, the textbook form whose memory grows with the devices.
         tile: The largest side of a tile of logits; None suits the backend. `autodiff` ignores it.

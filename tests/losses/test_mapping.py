@@ -1,7 +1,6 @@
-"""Under plain `jit`, a loss maps itself over the mesh of its arrays."""
+"""Under plain `jit`, a loss maps itself over the devices of its program."""
 
 import contextlib
-import functools
 
 import jax
 import numpy as np
@@ -50,6 +49,65 @@ def test_any_mesh_with_negatives_that_do_not_divide(types, spec, n, is_set):
     assert "collective-permute" in compiled.as_text()
 
 
+@pytest.mark.parametrize("spec", [P(), only_in_full(P(None, "b"))])
+def test_an_explicit_mesh_that_does_not_split_the_examples(spec):
+    x, y = embeddings(6, 4)
+    placed = jax.device_put((x, y), NamedSharding(grid(EXPLICIT, EXPLICIT), spec))
+    value, dx = jax.jit(jax.value_and_grad(sigmoid_loss))(*placed, 7.0, -3.0)
+    expected_loss, expected, _ = dense("sigmoid", x, y, 7.0, -3.0)
+    assert relative_error(value, expected_loss) < 1e-4
+    assert relative_error(dx, expected[0]) < 1e-4
+
+
+def test_a_mesh_that_only_in_shardings_names():
+    x, y = embeddings(12, 8)  # Only four of the eight devices can share them equally.
+    negatives, _ = embeddings(5, 8, seed=1)
+
+    def loss(x, y):
+        return softmax_loss(x, y, 7.0, ids=np.arange(12), negatives=negatives, with_stats=True)
+
+    rows = NamedSharding(grid(AUTO, AUTO), P("b"))
+    step = jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True), in_shardings=rows)
+    compiled = step.lower(x, y).compile()
+    (value, stats), (dx, dy) = compiled(x, y)
+    expected_loss, expected, _ = dense("softmax", x, np.concatenate([y, negatives]), 7.0, 0.0)
+    assert relative_error(value, expected_loss) < 1e-4
+    assert relative_error(dx, expected[0]) < 1e-4
+    assert relative_error(dy, expected[1][:12]) < 1e-4
+    assert relative_error(stats["positive_logit"], 7 * np.sum(x * y, axis=1).mean()) < 1e-4
+    assert "collective-permute" in compiled.as_text()
+
+
+def test_a_hidden_mesh_gets_the_precision_that_the_caller_chose():
+    def loss(z):
+        with jax.default_matmul_precision("highest"):
+            return sigmoid_loss(z, z, 7.0, -3.0)
+
+    rows = NamedSharding(make_mesh(2), P(AXIS))
+    lowered = jax.jit(loss, in_shardings=rows).lower(jax.ShapeDtypeStruct((4, 4), "float32"))
+    products = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
+    assert products
+    assert all("HIGHEST" in line for line in products)
+
+
+def test_without_a_mesh_it_can_be_vectorised_and_differentiated_twice():
+    x, y = embeddings(6, 4)
+    slope = jax.grad(lambda t: sigmoid_loss(x, y, t, -3.0))
+    curvatures = jax.jit(jax.vmap(jax.grad(slope)))(np.array([2.0, 7.0]))
+    cosines = np.float64(x) @ y.T
+    for t, found in zip((2, 7), curvatures, strict=True):
+        p = 1 / (1 + np.exp(3 - t * cosines))
+        assert relative_error(found, np.sum(p * (1 - p) * cosines**2) / 6) < 1e-4
+
+
+def test_float16_holds_the_gradient_of_a_text_that_every_image_picks():
+    x = np.float16([[1, 0]] * 2048)
+    y = np.float16([[1, 0]] + [[0, 1]] * 2047)
+    dy = jax.jit(jax.grad(softmax_loss, 1))(x, y, 100.0)
+    _, expected, _ = dense("softmax", x, y, 100.0, 0.0)
+    assert relative_error(dy, expected[1]) < 1e-2
+
+
 def test_distillation_without_jit():
     student, teacher = (*embeddings(8, 4), 5.0), (*embeddings(8, 6, seed=1), 9.0)
     sharded = jax.device_put(student[:2], NamedSharding(make_mesh(2), P(AXIS)))
@@ -80,17 +138,10 @@ def test_inside_shard_map_without_an_axis_each_device_has_its_own_loss():
 
 @pytest.mark.parametrize("named_by", ["arrays", "in_shardings"])
 def test_it_takes_the_memory_of_shard_map(named_by):
-    mesh = make_mesh(8)
-    rows = NamedSharding(mesh, P(AXIS))
+    rows = NamedSharding(make_mesh(8), P(AXIS))
     z = jax.ShapeDtypeStruct((8 * 256, 256), "float32")
-
-    def temporaries(loss, z):
-        gradient = jax.grad(lambda x, y: loss(x, y, 10.0, -10.0, tile=64), (0, 1))
-        compiled = jax.jit(gradient, in_shardings=rows, out_shardings=rows).lower(z, z).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
-
-    if named_by == "arrays":
-        found = temporaries(sigmoid_loss, z.update(sharding=rows))
-    else:
-        found = temporaries(functools.partial(sigmoid_loss, mesh=mesh), z)
+    given = z.update(sharding=rows) if named_by == "arrays" else z
+    gradient = jax.grad(lambda x, y: sigmoid_loss(x, y, 10.0, -10.0, tile=64), (0, 1))
+    lowered = jax.jit(gradient, in_shardings=rows, out_shardings=rows).lower(given, given)
+    found = lowered.compile().memory_analysis().temp_size_in_bytes
     assert found < z.size * 4  # Less than one gathered copy of the texts.
