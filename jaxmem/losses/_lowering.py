@@ -20,29 +20,32 @@ OnMesh = Callable[[AbstractMesh, Any], Any]
 """From a mesh and a tree of arrays, a tree of results."""
 
 
-def on_hidden_mesh(loss: OnMesh, arguments: Any, examples: int) -> Any:
-    """Returns what `loss` returns on the program's devices: a scalar, and then any statistics."""
+def on_hidden_mesh(loss: OnMesh, arguments: Any) -> Any:
+    """Returns what `loss` returns on the program's devices: a scalar, and then any statistics.
+
+    The first array in `arguments` has a row for each example.
+    """
     precision = jax.config.values["jax_default_matmul_precision"]
 
     def at_precision(mesh: AbstractMesh, arguments: Any) -> Any:
         with jax.default_matmul_precision(precision):  # The caller's `with` may have ended.
             return loss(mesh, arguments)
 
-    return _loss(at_precision, examples, arguments)
+    return _loss(at_precision, arguments)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _loss(loss: OnMesh, examples: int, arguments: Any) -> Any:
-    return _deferred(loss, examples, arguments)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _loss(loss: OnMesh, arguments: Any) -> Any:
+    return _deferred(loss, arguments)
 
 
 @_loss.defjvp
-def _with_tangent(loss: OnMesh, examples: int, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _with_tangent(loss: OnMesh, primals: Any, tangents: Any) -> tuple[Any, Any]:
     """JAX cannot look into the primitive, so that also computes the gradient."""
     leaves, structure = jax.tree.flatten(*primals)
     floats = [i for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.floating)]
     # In float16, the gradient of a mean may underflow and that of a sum overflow. This is between.
-    scale = 2.0 ** (examples.bit_length() // 2)
+    scale = 2.0 ** (len(leaves[0]).bit_length() // 2)
 
     def with_gradient(mesh: AbstractMesh, leaves: list[jax.Array]) -> Any:
         def scaled(varied: dict[int, jax.Array]) -> tuple[jax.Array, Any]:
@@ -52,7 +55,7 @@ def _with_tangent(loss: OnMesh, examples: int, primals: Any, tangents: Any) -> t
 
         return jax.grad(scaled, has_aux=True)({i: leaves[i] for i in floats})
 
-    gradient, result = _deferred(with_gradient, examples, leaves)
+    gradient, result = _deferred(with_gradient, leaves)
     steps = jax.tree.leaves(tangents)
     value, *statistics = jax.tree.leaves(result)
     changes = [jnp.sum(gradient[i].astype(value.dtype) * steps[i]) for i in floats]
@@ -61,12 +64,12 @@ def _with_tangent(loss: OnMesh, examples: int, primals: Any, tangents: Any) -> t
     return result, jax.tree.unflatten(jax.tree.structure(result), [of_value, *of_statistics])
 
 
-def _deferred(function: OnMesh, examples: int, arguments: Any) -> Any:
+def _deferred(function: OnMesh, arguments: Any) -> Any:
     """Calls `function` through the primitive."""
     leaves, structure = jax.tree.flatten(arguments)
 
     def on_devices(count: int, *leaves: jax.Array) -> Any:
-        parts = math.gcd(count, examples)
+        parts = math.gcd(count, len(leaves[0]))
         sizes = parts, count // parts
         mesh = AbstractMesh(sizes, ("examples", "copies"), (AxisType.Auto, AxisType.Auto))
         return function(mesh, jax.tree.unflatten(structure, leaves))

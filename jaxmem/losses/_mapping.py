@@ -35,11 +35,10 @@ def on_each_device(
     arguments = examples, negatives, scalars
     if partition.axis_name is not None:
         return _locally(loss, partition, *arguments)
-    arrays = jax.tree.leaves(arguments)
-    mesh = _mesh_of(arrays, partition)
+    mesh = _mesh_of(jax.tree.leaves(arguments), partition)
     on_mesh = functools.partial(_on_mesh, loss, partition)
     if mesh.empty:
-        return on_hidden_mesh(on_mesh, arguments, examples=len(arrays[0]))
+        return on_hidden_mesh(on_mesh, arguments)
     return on_mesh(mesh, arguments)
 
 

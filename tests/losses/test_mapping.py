@@ -136,12 +136,13 @@ def test_inside_shard_map_without_an_axis_each_device_has_its_own_loss():
     assert relative_error(jax.jit(mapped)(x, y), halves) < 1e-4
 
 
-@pytest.mark.parametrize("named_by", ["arrays", "in_shardings"])
+@pytest.mark.parametrize("named_by", ["arrays", "mesh", "in_shardings"])
 def test_it_takes_the_memory_of_shard_map(named_by):
     rows = NamedSharding(make_mesh(8), P(AXIS))
     z = jax.ShapeDtypeStruct((8 * 256, 256), "float32")
     given = z.update(sharding=rows) if named_by == "arrays" else z
-    gradient = jax.grad(lambda x, y: sigmoid_loss(x, y, 10.0, -10.0, tile=64), (0, 1))
+    mesh = rows.mesh if named_by == "mesh" else None
+    gradient = jax.grad(lambda x, y: sigmoid_loss(x, y, 10.0, -10.0, tile=64, mesh=mesh), (0, 1))
     lowered = jax.jit(gradient, in_shardings=rows, out_shardings=rows).lower(given, given)
     found = lowered.compile().memory_analysis().temp_size_in_bytes
     assert found < z.size * 4  # Less than one gathered copy of the texts.
