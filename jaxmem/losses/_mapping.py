@@ -102,7 +102,8 @@ def _splitting_axes(mesh: AbstractMesh, x: jax.Array) -> tuple[str, ...]:
         for automatic in itertools.combinations(mesh.auto_axes, count)
     ]
     even = [axes for axes in choices if len(x) % _size(mesh, axes) == 0]
-    return max(even, key=lambda axes: _size(mesh, axes))
+    best = max(even, key=lambda axes: _size(mesh, axes))
+    return tuple(axis for axis in mesh.axis_names if axis in best)  # `ppermute` needs this order.
 
 
 def _size(mesh: AbstractMesh, axes: tuple[str, ...]) -> int:

@@ -25,6 +25,7 @@ def grid(*types):
     [
         ((AUTO, AUTO), P("b"), 12, False),  # Only one axis divides the batch.
         ((EXPLICIT, EXPLICIT), P("b", "a"), 8, False),
+        ((EXPLICIT, EXPLICIT), P(("b", "a")), 16, False),  # Not in the mesh's order.
         only_in_full((AUTO, AUTO), P(("b", "a")), 16, True),
         only_in_full((EXPLICIT, EXPLICIT), P(("a", "b")), 16, True),
         only_in_full((AUTO, EXPLICIT), P("b"), 16, True),
